@@ -1,0 +1,82 @@
+"""Sharing work among the processes of an `accelerate launch`."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+
+from tracetune.errors import InputError, UpToDate
+
+if TYPE_CHECKING:
+    from accelerate import PartialState
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_in_step = ContextVar("in_step", default=False)
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def index() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def is_main() -> bool:
+    return index() == 0
+
+
+def state() -> "PartialState":
+    """Join the other processes. Without `cpu=True`, each CPU process believes it is alone."""
+    import torch
+    from accelerate import PartialState
+
+    return PartialState(cpu=not torch.accelerator.is_available())
+
+
+def gather(results: list[Result]) -> list[Result]:
+    """Every process's results, in rank order, on every process."""
+    if count() == 1:
+        return results
+    import torch.distributed
+
+    state()
+    parts: list[list[Result]] = [[] for _ in range(count())]
+    torch.distributed.all_gather_object(parts, results)
+    return [result for part in parts for result in part]
+
+
+def spread(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """`work(items)`, with each process doing its share."""
+    if _in_step.get():
+        return work(items)
+    share = items[len(items) * index() // count() : len(items) * (index() + 1) // count()]
+    return gather(work(share) if share else [])
+
+
+@contextmanager
+def in_step() -> Iterator[None]:
+    """Within this, `spread` gives every process all of the work."""
+    token = _in_step.set(True)
+    try:
+        yield
+    finally:
+        _in_step.reset(token)
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Once all are here, the main process does the work, and all get its result or its refusal."""
+    outcomes: list[Result | Exception] = []
+    gather([])
+    if is_main():
+        try:
+            outcomes.append(work())
+        except (InputError, UpToDate) as refusal:
+            outcomes.append(refusal)
+    (outcome,) = gather(outcomes)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
