@@ -1,0 +1,136 @@
+"""Attention over a tree: each row sees the trunk and its own branch, and nothing else.
+
+transformers calls this through `AttentionInterface`. The matching mask interface hands over the
+family's own mask function, so sliding windows hold without the engine knowing of them.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tracetune.engine.layout import Plan
+from tracetune.engine.memory import Memory
+from tracetune.engine.tiles import Rule, Tile
+
+IMPLEMENTATION = "tracetune"
+
+_FUSED_FROM = 16
+"""With this many queries a segment, the fused kernel repays copying the trunk for each."""
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """What the model passes to its blocks in place of a mask."""
+
+    rule: Rule
+
+
+@dataclass(frozen=True)
+class TreeAttention:
+    """One layer's attention in one pass. It reaches the attention module as its mask."""
+
+    plan: Plan
+    memory: Memory
+    layer: int
+    rule: Rule
+    variants: bool
+    """Whether edited rows attend, or only the clean ones."""
+
+    def __call__(
+        self,
+        query: Float[Tensor, "head row width"],
+        key: Float[Tensor, "kv_head row width"],
+        value: Float[Tensor, "kv_head row width"],
+        scale: float,
+        cap: float | None,
+    ) -> Float[Tensor, "row head width"]:
+        heads, rows, width = query.shape
+        keys, values = self.memory.recall(self.layer, key, value)
+        trunk_rows = self.plan.trunk.to(query.device)
+        trunk = keys.index_select(1, trunk_rows), values.index_select(1, trunk_rows)
+        self.memory.offer_trunk(self.layer, *trunk)
+
+        query = query.transpose(0, 1)
+        output = query.new_empty(1 + rows, heads, width)  # padding is written to row 0
+        for tile in self.plan.tiles:
+            live = bisect_right(tile.depths, self.layer if self.variants else -1)
+            if live:
+                mixed = self._attend(tile, live, query, keys, values, trunk, scale, cap)
+                index = tile.outputs[:live].flatten().to(query.device)
+                output.index_copy_(0, index, mixed.to(output.dtype))
+        return output[1:]
+
+    def _attend(
+        self,
+        tile: Tile,
+        live: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        trunk: tuple[Tensor, Tensor],
+        scale: float,
+        cap: float | None,
+    ) -> Float[Tensor, "query head width"]:
+        device, (groups, _, width) = query.device, keys.shape
+        count = tile.queries.shape[1]
+        # The heads that share a key-value head become more queries of it.
+        q = query.index_select(0, tile.queries[:live].flatten().to(device))
+        q = q.view(live, count, groups, -1, width).permute(2, 0, 3, 1, 4).flatten(2, 3)
+        own = tile.keys[:live].flatten().to(device)
+        k, v = (x.index_select(1, own).view(groups, live, -1, width) for x in (keys, values))
+        trunk_k, trunk_v = (x[:, : tile.trunk] for x in trunk)
+        mask = tile.bias(self.rule, q.dtype)[:live].to(device)
+
+        if count >= _FUSED_FROM and cap is None:
+            k, v = (
+                torch.cat([shared[:, None].expand(-1, live, -1, -1), x], 2)
+                for shared, x in ((trunk_k, k), (trunk_v, v))
+            )
+            mixed = nn.functional.scaled_dot_product_attention(
+                q.transpose(0, 1).reshape(live, -1, count, width),
+                k.transpose(0, 1),
+                v.transpose(0, 1),
+                mask,
+                scale=scale,
+                enable_gqa=True,
+            )
+            return mixed.transpose(1, 2).flatten(0, 1)
+
+        q = q.contiguous() * scale
+        on_trunk = (q.flatten(1, 2) @ trunk_k.mT).view(*q.shape[:3], tile.trunk)
+        scores = torch.cat([on_trunk, q @ k.mT], -1)
+        if cap is not None:
+            scores = torch.tanh(scores / cap) * cap
+        scores = scores.unflatten(2, (-1, count)).add_(mask).flatten(2, 3)
+        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
+        mixed = weights[..., tile.trunk :] @ v
+        mixed = mixed + (weights[..., : tile.trunk].flatten(1, 2) @ trunk_v).view(mixed.shape)
+        return (
+            mixed.unflatten(2, (-1, count)).permute(1, 3, 0, 2, 4).reshape(live * count, -1, width)
+        )
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: TreeAttention,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    for name, extra in extras.items():
+        if isinstance(extra, Tensor) and name != "position_ids":
+            raise ValueError(f"its attention has a further term, {name}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return attention_mask(query[0], key[0], value[0], scale, softcap)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, lambda mask_function, **_: MaskRule(mask_function))

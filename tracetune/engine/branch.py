@@ -1,0 +1,68 @@
+"""What callers ask of the engine: branches, their edits, and the sites to read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+from torch import Tensor
+
+from tracetune.model.tokens import Tokens
+
+SiteKind = Literal["resid_pre", "z", "attn_out", "mlp_out", "resid_post"]
+SITE_KINDS = get_args(SiteKind)
+Frozen = Literal["nothing", "heads", "heads and mlps"]
+
+
+class Site(NamedTuple):
+    """A place in a block.
+
+    `z` holds the heads' outputs side by side, before the output projection. `attn_out` and
+    `mlp_out` are what is added to the residual stream, after any norm of their own.
+    """
+
+    kind: SiteKind
+    layer: int
+
+    @property
+    def depth(self) -> int:
+        """How many blocks run in full before this site."""
+        return self.layer + (self.kind == "resid_post")
+
+    @property
+    def blocks_needed(self) -> int:
+        return self.layer + (self.kind != "resid_pre")
+
+
+class Source(NamedTuple):
+    """The activation that an unedited text has at the edit's site."""
+
+    tokens: Tokens
+    position: int = -1
+
+
+def replace(old: Tensor, value: Tensor) -> Tensor:
+    return value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Edit:
+    """Set the activation at a site and position to `combine(activation, value)`.
+
+    A `value` of None is zero. `head` narrows an edit of `z` to one head. Edits that have the same
+    `combine` function are applied together, so it receives a row for each.
+    """
+
+    site: Site
+    value: Tensor | Source | None = None
+    position: int = -1
+    head: int | None = None
+    combine: Callable[[Tensor, Tensor], Tensor] = replace
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Branch:
+    """A whole text, its edits, and the positions to read. Negative positions count from the end."""
+
+    tokens: Tokens
+    edits: tuple[Edit, ...] = ()
+    read: tuple[int, ...] = (-1,)

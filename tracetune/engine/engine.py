@@ -1,0 +1,120 @@
+"""Run these branches, with these edits on each, and return these readings."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tracetune.engine.branch import Branch, Frozen, Site
+from tracetune.engine.forward import Pass
+from tracetune.engine.layout import Layout, check_site
+from tracetune.engine.memory import KeysValues, Memory
+from tracetune.engine.tree import Tree
+from tracetune.model.model import Model
+from tracetune.model.tokens import Tokens
+
+Readings = tuple[Float[Tensor, "position width"], ...]
+"""One branch's readings, a tensor for each site."""
+
+_LOGIT_ROWS = 128
+_CPU_MEMORY = 2**30
+_CPU_ROWS = 2048
+"""Larger passes outgrow the processor's cache, and are no faster."""
+
+
+class Engine:
+    """Computes each distinct prefix once, within a call and from one call to the next.
+
+    It keeps the last shared prefix's keys and values, so make a new engine after the weights
+    change. With gradients enabled it keeps nothing, and the prefix's gradient flows.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        memory: int | None = None,
+        rows: int | None = None,
+        checkpointing: bool = False,
+    ) -> None:
+        """`memory` is a budget in bytes, from which the most `rows` in a pass follow by default."""
+        self.model, self.checkpointing = model, checkpointing
+        self.memory = memory or _spare_memory(model.device)
+        self.rows = rows or _rows_within(model, self.memory)
+        self.final = Site("resid_post", model.anatomy.layers - 1)
+        self._prefix_tokens: list[int] = []
+        self._prefix: dict[int, KeysValues] = {}
+
+    def run(
+        self,
+        branches: Iterable[Branch],
+        sites: Sequence[Site] | None = None,
+        frozen: Frozen = "nothing",
+    ) -> Readings:
+        """For each site, the readings of all the branches, one after another."""
+        passes = [readings for readings, _ in self._passes(branches, sites, frozen)]
+        return tuple(torch.cat(parts) for parts in zip(*passes, strict=True))
+
+    def stream(
+        self,
+        branches: Iterable[Branch],
+        sites: Sequence[Site] | None = None,
+        frozen: Frozen = "nothing",
+    ) -> Iterator[Readings]:
+        """Each branch's readings in turn, in bounded memory.
+
+        The default site is the last residual stream, which `Model.logits` takes. The `frozen`
+        parts of an edited branch keep their unedited outputs, unless they are edited themselves.
+        """
+        for readings, counts in self._passes(branches, sites, frozen):
+            yield from zip(*(reading.split(counts) for reading in readings), strict=True)
+
+    def next_logits(self, texts: Iterable[Tokens]) -> Iterator[Float[Tensor, " vocabulary"]]:
+        """The logits that follow each text."""
+        for (finals,), _ in self._passes(map(Branch, texts), None, "nothing"):
+            for rows in finals.split(_LOGIT_ROWS):
+                yield from self.model.logits(rows)
+
+    def start(self, blocks: int) -> tuple[Tree, dict[int, KeysValues]]:
+        """A tree that holds the remembered prefix, if that can serve a pass of so many blocks."""
+        if torch.is_grad_enabled() or len(self._prefix) < blocks:
+            return Tree(), {}
+        return Tree(self._prefix_tokens), self._prefix
+
+    def remember(self, tree: Tree, memory: Memory) -> None:
+        """Keep the trunk of the pass that has just run."""
+        if memory.trunk:
+            self._prefix_tokens = [tree.tokens[row] for row in tree.trunk]
+            self._prefix = dict(memory.trunk)
+
+    def _passes(
+        self, branches: Iterable[Branch], sites: Sequence[Site] | None, frozen: Frozen
+    ) -> Iterator[tuple[list[Tensor], list[int]]]:
+        sites = sites or [self.final]
+        for site in sites:
+            check_site(self.model, site)
+        waiting = iter(branches)
+        for first in waiting:
+            tree, prefix = self.start(max(site.blocks_needed for site in sites))
+            layout, memory = Layout(self.model, tree), Memory(prefix)
+            layout.add(first)
+            while layout.size < self.rows and (branch := next(waiting, None)):
+                layout.add(branch)
+            plan = layout.plan()
+            readings = Pass(self.model, plan, memory, sites, frozen, self.checkpointing).run()
+            self.remember(tree, memory)
+            yield readings, [len(rows) for rows in layout.reads]
+
+
+def _spare_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _CPU_MEMORY
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + cached) // 3
+
+
+def _rows_within(model: Model, memory: int) -> int:
+    # At its peak a block holds some 32 residual streams' worth, most of it inside the MLP.
+    rows = max(1, memory // (32 * 4 * model.anatomy.width))
+    return min(rows, _CPU_ROWS) if model.device.type == "cpu" else rows

@@ -1,0 +1,167 @@
+"""One pass through the stock model's blocks, with the hooks that edit and read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tracetune.engine.attention import IMPLEMENTATION, MaskRule, TreeAttention
+from tracetune.engine.branch import Frozen, Site, SiteKind
+from tracetune.engine.layout import Plan
+from tracetune.engine.memory import Memory
+from tracetune.model.model import Model
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Pass:
+    model: Model
+    plan: Plan
+    memory: Memory
+    sites: Sequence[Site]
+    frozen: Frozen = "nothing"
+    checkpointing: bool = False
+    _readings: dict[Site, Tensor] = field(default_factory=dict)
+
+    def run(self) -> list[Float[Tensor, "reading width"]]:
+        """What each site holds at the plan's rows. Blocks past the last site do not run."""
+        last = max(site.blocks_needed for site in self.sites)
+        calls = self._block_calls()
+        stream = calls[0][0][0][:, : self.plan.clean]
+        for depth in range(last + 1):
+            stream = self._widen(stream, depth)
+            stream = self._visit(Site("resid_post", depth - 1), stream)
+            stream = self._visit(Site("resid_pre", depth), stream)
+            if depth < last:
+                block = partial(self._block, depth, calls[depth])
+                if self.checkpointing and torch.is_grad_enabled():
+                    block = partial(checkpoint, block, use_reentrant=False)
+                stream = block(stream)
+        return [self._readings[site] for site in self.sites]
+
+    def _block_calls(self) -> list[Call]:
+        """Let the model prepare embeddings, rotations and masks, and note what each block gets."""
+        calls: list[Call] = []
+
+        def note(*args: Any, **kwargs: Any) -> Tensor:
+            calls.append((args, kwargs))
+            return args[0]
+
+        tokens = self.plan.tokens[None]
+        with ExitStack() as stack:
+            stack.enter_context(self._tree_attention())
+            for block in self.model.blocks:
+                stack.enter_context(_shadowed(block, note))
+            self.model.network.base_model(
+                input_ids=tokens,
+                position_ids=self.plan.positions[None],
+                # Without a mask, transformers takes each fall in the positions for a new text.
+                attention_mask=torch.ones_like(tokens),
+                use_cache=False,
+            )
+        return calls
+
+    def _block(self, layer: int, call: Call, stream: Tensor) -> Tensor:
+        """Hooks are set for one call, so that checkpointing's second call gets them too."""
+        block, anatomy = self.model.blocks[layer], self.model.anatomy
+
+        def prepare(argument: Any) -> Any:
+            if isinstance(argument, MaskRule):
+                variants = self.frozen == "nothing"
+                return TreeAttention(self.plan, self.memory, layer, argument.rule, variants)
+            return _first_rows(argument, stream.shape[1])
+
+        def wanted(kind: SiteKind) -> bool:
+            return (kind, layer) in self.plan.patches or (kind, layer) in self.sites
+
+        def visit(kind: SiteKind, rows: Tensor) -> Tensor:
+            return self._visit(Site(kind, layer), self._widen(rows, layer))
+
+        def clean_only(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+            narrow = partial(_first_rows, count=self.plan.clean)
+            return narrow(args), {name: narrow(value) for name, value in kwargs.items()}
+
+        with ExitStack() as hooks:
+
+            def before(path: str, change: Callable[..., Call]) -> None:
+                module = block.get_submodule(path)
+                hooks.enter_context(
+                    module.register_forward_pre_hook(
+                        lambda _, *call: change(*call), with_kwargs=True
+                    )
+                )
+
+            def after(path: str, kind: SiteKind) -> None:
+                def hook(module: nn.Module, args: Any, output: Any) -> Any:
+                    if isinstance(output, tuple):
+                        return visit(kind, output[0]), *output[1:]
+                    return visit(kind, output)
+
+                hooks.enter_context(block.get_submodule(path).register_forward_hook(hook))
+
+            # A frozen part runs on the clean rows alone, and each variant takes its twin's output.
+            heads_frozen, mlps_frozen = self.frozen != "nothing", self.frozen == "heads and mlps"
+            if heads_frozen:
+                before(anatomy.attention, clean_only)
+            if mlps_frozen:
+                before(anatomy.mlp, clean_only)
+            if heads_frozen or wanted("z"):
+                before(anatomy.output, lambda args, kwargs: ((visit("z", args[0]),), kwargs))
+            if wanted("attn_out"):
+                after(anatomy.attention_norm or anatomy.attention, "attn_out")
+            if mlps_frozen or wanted("mlp_out"):
+                after(anatomy.mlp_norm or anatomy.mlp, "mlp_out")
+            hooks.enter_context(self._tree_attention())
+            args, kwargs = call
+            return block(
+                stream, *map(prepare, args[1:]), **{k: prepare(v) for k, v in kwargs.items()}
+            )
+
+    def _widen(self, rows: Float[Tensor, "1 row width"], depth: int) -> Tensor:
+        """Append the missing variants that exist at this depth, as copies of their twins."""
+        missing = self.plan.twins[rows.shape[1] : self.plan.live[depth]].to(rows.device)
+        return torch.cat([rows, rows.index_select(1, missing)], 1) if len(missing) else rows
+
+    def _visit(self, site: Site, rows: Float[Tensor, "1 row width"]) -> Tensor:
+        for patch in self.plan.patches.get(site, ()):
+            rows = patch(rows)
+        if site in self.sites:
+            read = self.plan.read
+            read = torch.where(read < rows.shape[1], read, self.plan.twins[read])
+            self._readings[site] = rows[0].index_select(0, read.to(rows.device))
+        return rows
+
+    @contextmanager
+    def _tree_attention(self) -> Iterator[None]:
+        config = self.model.network.config
+        stock, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+        try:
+            yield
+        finally:
+            config._attn_implementation = stock
+
+
+@contextmanager
+def _shadowed(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")  # Accelerate sets one on modules that it dispatches
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = own
+
+
+def _first_rows(argument: Any, count: int) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(_first_rows(part, count) for part in argument)
+    return argument[:, :count] if isinstance(argument, Tensor) and argument.ndim > 1 else argument

@@ -1,0 +1,1 @@
+"""Loading a model, finding its parts, and mapping text to its tokens."""

@@ -1,0 +1,100 @@
+"""An unmodified Hugging Face model, with a map of its parts."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tracetune.errors import InputError
+from tracetune.model.anatomy import Anatomy, find_anatomy
+from tracetune.model.sharding import gathered
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which model a mask or a ranking belongs to. A copy in another folder is the same model."""
+
+    name: str = field(compare=False)
+    family: str
+    layers: int
+    heads: int
+    weights: str
+    """A digest of a sample of the weights, the same in float32 and bfloat16."""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.family}, {self.layers} × {self.heads} heads, {self.weights})"
+
+
+@dataclass(eq=False)
+class Model:
+    network: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    anatomy: Anatomy
+    identity: Identity
+    """Of the model before any tuning."""
+    tuned_parameters: int = 0
+
+    @classmethod
+    def of(cls, network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> "Model":
+        anatomy = find_anatomy(network)
+        identity = Identity(
+            network.name_or_path,
+            anatomy.family,
+            anatomy.layers,
+            anatomy.heads,
+            _digest(network, anatomy),
+        )
+        # Dropout and routing noise would make each branch see a different prefix.
+        return cls(network.eval(), tokenizer, anatomy, identity)
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.network.get_submodule(self.anatomy.blocks)
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.get_input_embeddings().weight.device
+
+    def require_same(self, other: Identity | None, what: str) -> None:
+        if other is not None and other != self.identity:
+            raise InputError(
+                f"{what} came from another model, {other}, and this is {self.identity}. "
+                "Use that model, or run the earlier step again on this one."
+            )
+
+    def require_room(self, tokens: int) -> None:
+        if tokens > self.anatomy.context:
+            raise InputError(
+                f"A text of {tokens} tokens does not fit the {self.anatomy.context}-token context "
+                f"of {self.identity.name}. Shorten it, or use fewer --shots or --max_new_tokens."
+            )
+
+    def logits(
+        self, residual: Float[Tensor, "*row width"], tokens: Int[Tensor, " token"] | None = None
+    ) -> Float[Tensor, "*row token"]:
+        """Apply the final norm, unembedding and soft-cap: for `tokens`, or the whole vocabulary."""
+        normed = self.network.get_submodule(self.anatomy.final_norm)(residual)
+        head = self.network.get_output_embeddings()
+        if tokens is None:
+            logits = head(normed).float()
+        elif type(head) is not nn.Linear:  # an adapter adds to what the weight alone would give
+            logits = head(normed)[..., tokens].float()
+        else:
+            bias = None if head.bias is None else head.bias[tokens].float()
+            logits = nn.functional.linear(normed.float(), head.weight[tokens].float(), bias)
+        cap = getattr(self.network.config.get_text_config(), "final_logit_softcapping", None)
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+
+def _digest(network: PreTrainedModel, anatomy: Anatomy) -> str:
+    digest = hashlib.sha256()
+    for block in network.get_submodule(anatomy.blocks):
+        weight = block.get_submodule(anatomy.output).weight
+        with gathered(weight):
+            digest.update(
+                weight.detach().flatten()[:256].bfloat16().float().cpu().numpy().tobytes()
+            )
+    return digest.hexdigest()[:16]
