@@ -1,0 +1,1 @@
+"""Questions and pairs: reading them, prompting with them, and parsing the answers."""

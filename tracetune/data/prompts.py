@@ -1,0 +1,85 @@
+"""Few-shot prompts, as plain text or through the model's chat template."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tracetune.data.answers import is_complete, own_part, worked_reply
+from tracetune.data.example import Example
+from tracetune.model.model import Model
+from tracetune.model.tokens import Tokens, decode, shared_length
+
+
+class Lesson(NamedTuple):
+    """A text to train on. The loss falls on the tokens from `start` on."""
+
+    tokens: Tokens
+    start: int
+
+
+def ask(example: Example) -> str:
+    listed = zip(example.options, example.choices, strict=False)
+    choices = " ".join(f"({letter}) {choice}" for letter, choice in listed)
+    return f"Q: {example.text}" + (f"\nChoices: {choices}" if choices else "")
+
+
+def conversation(shots: Sequence[Example], example: Example) -> list[dict[str, str]]:
+    messages = []
+    for shot in shots:
+        messages.append({"role": "user", "content": ask(shot)})
+        messages.append({"role": "assistant", "content": worked_reply(shot)})
+    return [*messages, {"role": "user", "content": ask(example)}]
+
+
+class Prompter:
+    """Puts worked examples before a question. It uses the chat template if there is one."""
+
+    def __init__(self, model: Model, shots: Sequence[Example] = ()) -> None:
+        self.tokenizer, self.shots = model.tokenizer, tuple(shots)
+        self.chat = bool(self.tokenizer.chat_template)
+        self.end = self._end_of_turn() if self.chat else self.tokenizer.eos_token_id
+        configured = model.network.generation_config.eos_token_id
+        configured = configured if isinstance(configured, list) else [configured]
+        self.stops = {self.end, self.tokenizer.eos_token_id, *configured} - {None}
+
+    def text(self, example: Example, reply: str = "") -> str:
+        """The prompt, followed by the start of a reply."""
+        if self.chat:
+            return (
+                self._render(conversation(self.shots, example), add_generation_prompt=True) + reply
+            )
+        worked = "".join(f"{ask(shot)}\nA: {worked_reply(shot)}\n\n" for shot in self.shots)
+        return f"{worked}{ask(example)}\nA:" + (f" {reply}" if reply else "")
+
+    def encode(self, example: Example, reply: str = "") -> Tokens:
+        # A template writes its own BOS, if the model has one.
+        encoded = self.tokenizer(self.text(example, reply), add_special_tokens=not self.chat)
+        return tuple(encoded["input_ids"])
+
+    def lesson(self, example: Example) -> Lesson:
+        tokens = self.encode(example, worked_reply(example))
+        stop = () if self.end is None else (self.end,)
+        return Lesson(tokens + stop, shared_length(self.encode(example), tokens))
+
+    def is_finished(self, example: Example, reply: Sequence[int]) -> bool:
+        return reply[-1] in self.stops or is_complete(example, decode(self.tokenizer, reply))
+
+    def reply_text(self, reply: Sequence[int]) -> str:
+        return own_part(decode(self.tokenizer, [t for t in reply if t not in self.stops]))
+
+    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool = False) -> str:
+        # The worked examples show the reasoning, so a model's own thinking block is switched off.
+        return self.tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            enable_thinking=False,
+        )
+
+    def _end_of_turn(self) -> int | None:
+        """The first special token that the template puts after a reply."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
+        after = self._render(turns).rpartition("REPLY")[2]
+        added = self.tokenizer.added_tokens_decoder
+        tokens = self.tokenizer(after, add_special_tokens=False)["input_ids"]
+        special = (token for token in tokens if token in added and added[token].content.strip())
+        return next(special, self.tokenizer.eos_token_id)
