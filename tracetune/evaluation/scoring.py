@@ -1,0 +1,38 @@
+"""Accuracy of greedy few-shot rationales."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from tracetune import ranks
+from tracetune.data.answers import is_correct, parse_answer
+from tracetune.data.example import Example, Questions
+from tracetune.data.prompts import Prompter
+from tracetune.engine.engine import Engine
+from tracetune.errors import InputError
+from tracetune.evaluation.answering import replies
+from tracetune.evaluation.results import Evaluation, Record
+from tracetune.model.model import Model
+from tracetune.settings import MAX_NEW_TOKENS
+
+
+def evaluate(model: Model, *sets: Questions, max_new_tokens: int = MAX_NEW_TOKENS) -> Evaluation:
+    """Answer every question. The first set is in domain, and the others are out of domain."""
+    names = [questions.name for questions in sets]
+    if len(set(names)) < len(names):
+        raise InputError(f"Two of the sets {names} have one name. Drop one, or rename its file.")
+    records: list[Record] = []
+    for questions in sets:
+        prompter = Prompter(model, questions.shots)
+        answer = partial(replies, Engine(model), prompter, max_new_tokens=max_new_tokens)
+        texts: Sequence[str] = ranks.spread(answer, questions.examples)
+        records += map(partial(_record, questions.name), questions.examples, texts)
+    return Evaluation(records, model.identity.name, model.tuned_parameters)
+
+
+def _record(name: str, example: Example, reply: str) -> Record:
+    parsed = parse_answer(example, reply)
+    prediction = parsed.value if parsed else None
+    correct = is_correct(example, prediction)
+    return Record(
+        name, example.text, list(example.choices), example.answer, prediction, correct, reply
+    )

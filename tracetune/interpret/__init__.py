@@ -1,0 +1,1 @@
+"""Finding where a model recalls a fact."""
