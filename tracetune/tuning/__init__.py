@@ -1,0 +1,1 @@
+"""Masks, the adapters that tune them, and the training loop."""

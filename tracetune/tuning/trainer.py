@@ -1,0 +1,208 @@
+"""The training loop, the same for every method and on any number of processes."""
+
+import math
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from tracetune import ranks
+from tracetune.data.example import Questions
+from tracetune.data.prompts import Lesson, Prompter
+from tracetune.engine.check import check_model
+from tracetune.errors import InputError, Preempted
+from tracetune.model.model import Model
+from tracetune.model.sharding import is_sharded
+from tracetune.model.tokens import shared_length
+from tracetune.progress import track
+from tracetune.settings import Recipe
+from tracetune.stored import write_stored
+from tracetune.tuning.adapter import RECORD, continue_from, read_record
+from tracetune.tuning.backends import DeepSpeed, Plain, uses_deepspeed
+from tracetune.tuning.checkpoints import Checkpoints, deferred_sigterm
+from tracetune.tuning.footprint import estimate_footprint, free_memory, used_memory
+from tracetune.tuning.loss import SummedLoss
+from tracetune.tuning.mask import Mask, name_heads
+from tracetune.tuning.methods import attach, plan_tuning
+
+_RATES = {"ssft": 5e-5, "sft": 1e-5, "lora": 2e-4}
+_DECAYS = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+class Trainer:
+    """Tunes `model` in place."""
+
+    def __init__(
+        self,
+        model: Model,
+        data: Questions | Sequence[Lesson],
+        mask: Mask | None = None,
+        recipe: Recipe | None = None,
+        *,
+        checkpoints: str | Path | None = None,
+        start_from: str | Path | None = None,
+    ) -> None:
+        """`start_from` is an adapter of the same method and mask, to train further."""
+        self.model, self.recipe, self.step = model, recipe or Recipe(), 0
+        if model.tuned_parameters:
+            raise InputError("This model is already tuned. Load it afresh, and use `start_from`.")
+        model.require_same(mask.model if mask else None, "The mask")
+        self.notes: list[str] = []
+        if isinstance(data, Questions):
+            if bare := sum(not example.rationale for example in data.examples):
+                self.notes.append(
+                    f"{bare} questions have no rationale, and teach the answer alone."
+                )
+            data = list(map(Prompter(model, data.shots).lesson, data.examples))
+        self.lessons = data
+        model.require_room(max(len(lesson.tokens) for lesson in data) - 1)
+        self.total_steps = self.recipe.epochs * math.ceil(len(data) / self.recipe.batch_size)
+
+        network, self.dtype = model.network, model.network.dtype
+        self.tuning = plan_tuning(network, model.anatomy, mask, self.recipe)
+        self.micro_batch_size = self.recipe.micro_batch_size or self._what_fits()
+        self.notes.append(
+            f"Tuning {self.tuning.parameters:,} parameters on {len(data)} questions "
+            f"for {self.total_steps} steps."
+        )
+        bystanders = self.tuning.mask and self.tuning.mask.bystanders(model.anatomy)
+        if bystanders and not self.recipe.freeze_kv:
+            self.notes.append(f"Heads {name_heads(bystanders)} share the tuned keys and values.")
+        torch.manual_seed(self.recipe.seed)
+        self.adapter = attach(network, self.tuning, float32=not uses_deepspeed())
+        model.tuned_parameters = self.tuning.parameters
+        if start_from is not None:
+            self._start_from(Path(start_from))
+
+        autocast = self.dtype == torch.bfloat16 and not uses_deepspeed()
+        loss = SummedLoss(model, self.recipe.gradient_checkpointing, autocast)
+        self.backend = (DeepSpeed if uses_deepspeed() else Plain)(loss, self.recipe, self.dtype)
+        self.checkpoints = Checkpoints(Path(checkpoints), self.backend) if checkpoints else None
+        if is_sharded(network):  # it could not run until DeepSpeed had wrapped it
+            check_model(model)
+
+    @property
+    def done(self) -> bool:
+        return self.step == self.total_steps
+
+    def resume(self) -> int:
+        """Go on from the newest checkpoint, if there is one, and return its step."""
+        self.step = self.checkpoints.resume() if self.checkpoints else 0
+        return self.step
+
+    def steps(self) -> Iterator[dict[str, float]]:
+        """Train, yielding each step's metrics. On SIGTERM, checkpoint and raise Preempted."""
+        with deferred_sigterm() as sigterm:
+            remaining = range(self.step, self.total_steps)
+            for step in track(remaining, "Training", len(remaining)):
+                metrics = self._learn(self._batch(step), self._rate(step))
+                self.step = step + 1
+                yield {"train/step": self.step, **metrics}
+                stop, every = any(ranks.gather([sigterm.is_set()])), self.recipe.checkpoint_every
+                if self.checkpoints and (stop or (every and self.step % every == 0)):
+                    self.checkpoints.save(self.step)
+                if stop:
+                    raise Preempted(
+                        f"Stopped after step {self.step}. Run the same command to resume."
+                    )
+
+    def train(self) -> list[float]:
+        """Resume, run to the end, and return the losses."""
+        self.resume()
+        return [metrics["train/loss"] for metrics in self.steps()]
+
+    def save(self, folder: str | Path) -> None:
+        """Write a stock PEFT adapter, or after `sft` a whole model. All processes call this."""
+        weights = {}
+        for name, parameter in (self.adapter or self.model.network).named_parameters():
+            if self.adapter is None or ".lora_" in name:
+                whole = self.backend.whole(parameter)
+                if ranks.is_main():
+                    weights[name] = whole.float().cpu()
+        if not ranks.is_main():
+            return
+        if self.adapter is None:
+            self.model.network.save_pretrained(folder, state_dict=weights)
+            self.model.tokenizer.save_pretrained(folder)
+        else:
+            self.adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+            Path(folder, "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+        if self.tuning.mask:
+            self.tuning.mask.save(Path(folder, "mask.json"))
+        about = {"model": asdict(self.model.identity), "parameters": self.tuning.parameters}
+        write_stored(Path(folder, RECORD), {"method": self.recipe.method, **about})
+
+    def _start_from(self, folder: Path) -> None:
+        record = read_record(folder)
+        self.model.require_same(record.model if record else None, f"The adapter {folder}")
+        if self.adapter is None or (record and record.whole):
+            raise InputError(
+                "Full fine-tuning starts from a whole model. Give its folder as --model."
+            )
+        continue_from(self.adapter, folder)
+
+    def _what_fits(self) -> int:
+        model, checkpointing = self.model, self.recipe.gradient_checkpointing
+        cost = estimate_footprint(
+            model.network, model.anatomy, self.tuning, self.dtype, checkpointing
+        )
+        prefix = shared_length(*(lesson.tokens[: lesson.start] for lesson in self.lessons))
+        each = max(cost.activations(len(t) - prefix, len(t) - start) for t, start in self.lessons)
+        sharing = 1 if model.device.type == "cuda" else ranks.count()
+        optimizer = cost.optimizer // (ranks.count() if uses_deepspeed() else 1)
+        room = (free_memory(model.device) // sharing - optimizer) // 2 - cost.activations(prefix, 0)
+        return min(ranks.gather([max(1, room // each)]))
+
+    def _batch(self, step: int) -> list[Lesson]:
+        """It depends on the seed and the step alone, so a resumed run sees the same batches."""
+        epoch, index = divmod(step, self.total_steps // self.recipe.epochs)
+        order = random.Random(f"{self.recipe.seed} {epoch}").sample(self.lessons, len(self.lessons))
+        return order[index * self.recipe.batch_size :][: self.recipe.batch_size]
+
+    def _rate(self, step: int) -> float:
+        peak, warmup = self.recipe.lr or _RATES[self.recipe.method], self.recipe.warmup_steps
+        if step < warmup:
+            return peak * (step + 1) / warmup
+        return peak * _DECAYS[self.recipe.schedule]((step - warmup) / (self.total_steps - warmup))
+
+    def _learn(self, batch: list[Lesson], rate: float) -> dict[str, float]:
+        began, processes = time.perf_counter(), ranks.count()
+        targets = sum(len(tokens) - start for tokens, start in batch)
+        passes = math.ceil(len(batch) / processes / self.micro_batch_size)
+        self.backend.set_rate(rate)
+        loss = 0.0
+        for index in range(passes):
+            share = batch[index * processes + ranks.index() :: passes * processes]
+            with self.backend.micro_batch(last=index == passes - 1):
+                # A process with no share must still take part in the pass, so it adds nothing.
+                part = self.backend.loss(share or batch[:1]) * bool(share) / targets
+                loss += self._finite(sum(ranks.gather([part.item()])), "loss")
+                self.backend.accelerator.backward(part * processes)  # their gradients are averaged
+        norm = self._finite(self.backend.step(), "gradient")
+        return {
+            "train/loss": loss,
+            "train/lr": rate,
+            "train/grad_norm": norm,
+            "train/tokens_per_second": sum(len(t) for t, _ in batch)
+            / (time.perf_counter() - began),
+            "train/memory_gb": used_memory(self.model.device) / 1e9,
+        }
+
+    def _finite(self, value: float, what: str) -> float:
+        if math.isfinite(value):
+            return value
+        kept = ""
+        if self.checkpoints:
+            self.checkpoints.discard(self.step)
+            if good := [step for step in self.checkpoints.steps() if step < self.step]:
+                kept = f" The last good state is in {self.checkpoints.folder}/step-{good[-1]}."
+        raise FloatingPointError(
+            f"The {what} is {value} at step {self.step + 1}. Lower --lr.{kept}"
+        )
