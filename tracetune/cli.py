@@ -1,0 +1,51 @@
+"""The `tracetune` command, which dispatches to the scripts in analyze/ and train/."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tracetune import chain
+from tracetune.commands import COMMANDS, parse_settings, script
+from tracetune.config import shipped
+from tracetune.errors import InputError, Preempted, UpToDate
+from tracetune.progress import say
+from tracetune.report.page import load_sections, show
+
+_STATUS = {InputError: 2, FloatingPointError: 1, Preempted: 143}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        _dispatch(arguments)
+    except UpToDate as done:
+        say(f"{done} already holds this run. Pass --overwrite to run it again.")
+        show(load_sections(done.args[0]))
+    except tuple(_STATUS) as error:
+        say(f"tracetune: {error}")
+        sys.exit(_STATUS[type(error)])
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def launch(path: str) -> None:
+    """Run the script at `path` as its command, for `python analyze/heads.py`."""
+    file = Path(path).resolve()
+    main([file.parent.name, file.stem, *sys.argv[1:]])
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    command = " ".join(arguments[:2])
+    if arguments and arguments[0] == "run":
+        chain.main(arguments[1:])
+    elif not arguments or {"-h", "--help"}.intersection(arguments[:2]):
+        print(_overview())
+    else:
+        script(command).main(parse_settings(command, arguments[2:]))
+
+
+def _overview() -> str:
+    about = {"run": chain.__doc__} | {command: script(command).__doc__ for command in COMMANDS}
+    lines = [f"  {name:18}{str(text).splitlines()[0]}" for name, text in about.items()]
+    configs = ", ".join(shipped())
+    return "\n".join(["usage: tracetune COMMAND [--help]", "", *lines, "", f"configs: {configs}"])

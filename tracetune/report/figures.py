@@ -1,0 +1,138 @@
+"""The figures, as plotly objects."""
+
+from collections.abc import Mapping
+from html import escape
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+if TYPE_CHECKING:
+    from tracetune.evaluation.comparison import Comparison
+    from tracetune.interpret.lens import Curves, MlpRanking
+    from tracetune.interpret.scores import Scores
+
+_COLOURS = ["37, 99, 235", "234, 88, 12", "5, 150, 105", "147, 51, 234", "100, 116, 139"]
+_Z = 1.96
+
+
+def heat_map(scores: "Scores") -> go.Figure:
+    figure = go.Figure(
+        go.Heatmap(
+            z=scores.mean.T.tolist(),
+            customdata=scores.stderr.T.tolist(),
+            colorscale="RdBu_r",
+            zmid=0,
+            hovertemplate="head %{x}.%{y}: %{z:.3g} ± %{customdata:.2g}<extra></extra>",
+        )
+    )
+    figure.update_layout(xaxis_title="layer", yaxis_title="head")
+    title = "Loss of {metric} when a head is patched ({effect} effect)".format(**scores.origin)
+    return _styled(figure, title, 220 + 14 * scores.mean.shape[1])
+
+
+def lens(curves: "Curves | Mapping[str, Curves]", position: str = "object") -> go.Figure:
+    """A panel for each component, with 95% bands. Several sets of curves get a row each."""
+    rows = curves if isinstance(curves, Mapping) else {"": curves}
+    tables = {name: one.table().set_index("position").loc[position] for name, one in rows.items()}
+    components = list(next(iter(tables.values())).component.unique())
+    titles = [f"{component} {name}" for name in tables for component in components]
+    figure = make_subplots(
+        len(tables), len(components), subplot_titles=titles, vertical_spacing=0.2
+    )
+    for row, table in enumerate(tables.values(), 1):
+        for column, component in enumerate(components, 1):
+            tokens = table[table.component == component].groupby("token", sort=False)
+            for (token, line), colour in zip(tokens, _COLOURS, strict=False):
+                traces = _line_with_band(line, str(token), colour, legend=row == column == 1)
+                figure.add_traces(traces, row, column)
+            figure.update_yaxes(matches=f"y{column if column > 1 else ''}", row=row, col=column)
+    figure.update_xaxes(title="layer", row=len(tables))
+    figure.update_yaxes(title="probability", col=1)
+    return _styled(figure, f"Logit lens at the {position}", 140 + 220 * len(tables))
+
+
+def mlp_scores(ranking: "MlpRanking") -> go.Figure:
+    panels = {
+        "lens preference": ranking.preference,
+        "probability lost to knockout": ranking.knockout,
+    }
+    figure = make_subplots(1, 2, subplot_titles=list(panels))
+    for column, scores in enumerate(panels.values(), 1):
+        errors = {"array": (_Z * scores.stderr).tolist(), "thickness": 1, "width": 0}
+        bars = go.Bar(
+            y=scores.mean.tolist(), error_y=errors, marker_color=f"rgb({_COLOURS[0]})", name=""
+        )
+        figure.add_trace(bars, 1, column)
+    figure.update_xaxes(title="layer").update_layout(showlegend=False)
+    return _styled(figure, "MLPs, with 95% intervals")
+
+
+def history(steps: pd.DataFrame) -> go.Figure:
+    panels = {
+        "loss": ["train/loss"],
+        "accuracy": ["eval/id_accuracy", "eval/ood_accuracy"],
+        "preference for the right object": ["lens/mlp_preference", "lens/final_preference"],
+        "drift on plain text": ["drift/kl"],
+    }
+    panels = {
+        title: kept for title, names in panels.items() if (kept := [n for n in names if n in steps])
+    }
+    figure = make_subplots(1, len(panels), subplot_titles=list(panels))
+    for column, names in enumerate(panels.values(), 1):
+        for name in names:
+            line = steps[name].dropna()
+            figure.add_trace(
+                go.Scatter(x=line.index.tolist(), y=line.tolist(), name=name), 1, column
+            )
+    return _styled(figure.update_xaxes(title="step"), "Training")
+
+
+def changes(comparison: "Comparison") -> go.Figure:
+    figure = go.Figure()
+    runs = comparison.table.dropna(subset="change").groupby("run", sort=False)
+    for (name, run), colour in zip(runs, cycle(_COLOURS)):
+        change, low, high = (
+            100 * run[c].astype(float) for c in ("change", "change_low", "change_high")
+        )
+        figure.add_bar(
+            # plotly reads tags in its labels, and these names are the user's.
+            x=[escape(label, quote=False) for label in run.set],
+            y=change.tolist(),
+            error_y={"array": (high - change).tolist(), "arrayminus": (change - low).tolist()},
+            name=escape(str(name), quote=False),
+            marker_color=f"rgb({colour})",
+        )
+    figure.update_layout(showlegend=True, xaxis_type="category", yaxis_title="percentage points")
+    return _styled(figure, "Change in accuracy, with paired 95% intervals")
+
+
+def _line_with_band(line: pd.DataFrame, name: str, colour: str, legend: bool) -> list[go.Scatter]:
+    layers, mean, spread = line.layer.tolist(), line.probability, _Z * line.stderr.fillna(0)
+    band = go.Scatter(
+        x=layers + layers[::-1],
+        y=np.concatenate([mean + spread, (mean - spread).clip(lower=0)[::-1]]).tolist(),
+        fill="toself",
+        fillcolor=f"rgba({colour}, 0.15)",
+        mode="none",
+        hoverinfo="skip",
+        showlegend=False,
+    )
+    middle = go.Scatter(
+        x=layers, y=mean.tolist(), mode="lines", line_color=f"rgb({colour})", showlegend=legend
+    )
+    return [trace.update(name=name, legendgroup=name) for trace in (band, middle)]
+
+
+def _styled(figure: go.Figure, title: str, height: int = 360) -> go.Figure:
+    figure.update_annotations(font_size=13)
+    margin = {"l": 60, "r": 20, "t": 80, "b": 50}
+    return figure.update_layout(
+        title={"text": title, "x": 0, "font_size": 15},
+        template="plotly_white",
+        height=height,
+        margin=margin,
+    )

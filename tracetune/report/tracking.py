@@ -1,0 +1,80 @@
+"""W&B: online if the user has credentials, and otherwise offline, without a prompt."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracetune.progress import say
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import plotly.graph_objects as go
+
+STEP = "train/step"
+"""Charts use this axis. W&B's own step cannot go back, and a resumed run does."""
+
+
+class Tracker:
+    """Starts its run on first use. If W&B fails the work goes on: all results are files too."""
+
+    def __init__(
+        self, folder: Path, name: str, job: str, group: str, config: dict[str, Any], active: bool
+    ) -> None:
+        self._options: dict[str, Any] = {
+            "dir": folder,
+            "name": name,
+            "job_type": job,
+            "group": group,
+            "config": config,
+        }
+        self._run: Any = None
+        self._active = active
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        self._use(lambda wandb, run: run.log(metrics))
+
+    def table(self, name: str, table: "pd.DataFrame") -> None:
+        def log(wandb: Any, run: Any) -> None:
+            rows = table.astype(object).where(table.notna(), None).to_numpy().tolist()
+            run.log({f"tables/{name}": wandb.Table(list(table.columns), rows)})
+
+        self._use(log)
+
+    def figure(self, name: str, figure: "go.Figure", at: dict[str, int]) -> None:
+        self._use(lambda wandb, run: run.log({f"charts/{name}": wandb.Plotly(figure), **at}))
+
+    def artifact(self, path: Path, kind: str) -> None:
+        self._use(lambda wandb, run: run.log_artifact(path, name=path.stem, type=kind))
+
+    def finish(self, succeeded: bool) -> None:
+        if self._run is not None:
+            self._active = True
+            self._use(lambda wandb, run: run.finish(exit_code=0 if succeeded else 1))
+
+    def _use(self, action: Callable[[Any, Any], object]) -> None:
+        if not self._active:
+            return
+        import wandb
+
+        try:
+            self._run = self._run or self._start(wandb)
+            action(wandb, self._run)
+        except Exception as error:
+            self._active = False
+            say(f"W&B failed ({error}). The results still go to {self._options['dir']}.")
+
+    def _start(self, wandb: Any) -> Any:
+        mode = wandb.setup().settings.mode
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
+            mode = "offline"
+        run = wandb.init(
+            **self._options,
+            project=os.environ.get("WANDB_PROJECT", "tracetune"),
+            mode=mode,
+            reinit="create_new",
+            settings=wandb.Settings(silent=mode != "online", console="off"),
+        )
+        if run.job_type == "train ssft":
+            run.define_metric("*", step_metric=STEP)
+        return run
