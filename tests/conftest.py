@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 import tiny
+import wandb
 from hypothesis import settings
+
+import tracetune as tt
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -22,3 +25,35 @@ def published():
     if not folder.is_dir():
         pytest.skip("TRACETUNE_TEST_DATA names no folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return tt.load_model("openai-community/gpt2", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return tt.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_wandb_account(tmp_path_factory):
+    """The real client, which finds no credentials and keeps its files out of the home folder."""
+    home = tmp_path_factory.mktemp("wandb")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+            patch.setenv(name, str(home / name))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        yield
+
+
+@pytest.fixture
+def wandb_off(monkeypatch):
+    """For tests of other things. The client reads its environment once, so it is reset."""
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    wandb.teardown()
+    yield
+    wandb.teardown()

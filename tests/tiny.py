@@ -6,7 +6,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tracetune.data.prompts import Lesson
+from tracetune.interpret.cases import Case, Cases
 from tracetune.model.model import Model
+from tracetune.model.tokens import Prediction
 
 VOCABULARY = 400
 SIZES = {
@@ -120,3 +123,18 @@ def texts(*lengths, prefix=0, seed=0):
 
     shared = draw(prefix)
     return [shared + draw(length) for length in lengths]
+
+
+def cases(model, count=2, prefix=9):
+    """Random cases, whose counterfactuals differ from their prompts in length."""
+    drawn = texts(*[3, 5, 7, 2] * count, prefix=prefix)
+    made = [
+        Case("", "pair", Prediction(drawn[2 * i], 20 + i, (40 + i, 60)), drawn[2 * i + 1])
+        for i in range(count)
+    ]
+    return Cases(made, model.identity, {"data": "random"})
+
+
+def lessons(*replies, prefix=10):
+    """Random lessons with a three-token question, and replies of the given lengths."""
+    return [Lesson(text, prefix + 3) for text in texts(*(3 + n for n in replies), prefix=prefix)]

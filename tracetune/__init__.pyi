@@ -1,3 +1,4 @@
+from .assistant import Assistant as Assistant
 from .chain import run_chain as run_chain
 from .cli import launch as launch
 from .data.example import Example as Example
@@ -7,6 +8,8 @@ from .data.loading import has_test_split as has_test_split
 from .data.loading import holds_pairs as holds_pairs
 from .data.loading import load_pairs as load_pairs
 from .data.loading import load_questions as load_questions
+from .data.loading import split_off as split_off
+from .data.rows import save_questions as save_questions
 from .engine.branch import Branch as Branch
 from .engine.branch import Edit as Edit
 from .engine.branch import Site as Site
@@ -37,6 +40,7 @@ from .tuning.adapter import export_merged as export_merged
 from .tuning.dry_run import dry_run as dry_run
 from .tuning.mask import Mask as Mask
 from .tuning.monitor import Monitor as Monitor
+from .tuning.rationales import write_rationales as write_rationales
 from .tuning.selection import choose_mask as choose_mask
 from .tuning.selection import random_mask as random_mask
 from .tuning.trainer import Trainer as Trainer

@@ -22,6 +22,7 @@ COMMANDS = [
     "analyze evaluate",
     "analyze compare",
     "train ssft",
+    "train rationales",
 ]
 
 

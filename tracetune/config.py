@@ -1,5 +1,6 @@
 """Config files: finding them, composing them, and working out each stage's settings."""
 
+import re
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,6 @@ from tracetune.data.files import read_text
 from tracetune.errors import InputError
 
 Config = dict[str, Any]
-
-_REFERENCE = "stage:"
 
 
 def shipped() -> dict[str, Path]:
@@ -33,7 +32,7 @@ def load_config(name: str | Path, within: tuple[Path, ...] = ()) -> Config:
     if path.resolve() in within:
         raise InputError(f"{path} extends itself. Remove the loop.")
     try:
-        config = parse_yaml(read_text(path)) or {}
+        config = get_loader("yaml")(read_text(path)) or {}  # PyYAML's own reads 5e-5 as text
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(config, dict):
@@ -45,10 +44,6 @@ def load_config(name: str | Path, within: tuple[Path, ...] = ()) -> Config:
     return merge(merged, config)
 
 
-def parse_yaml(text: str) -> Any:
-    return get_loader("yaml")(text)  # unlike PyYAML's, this reads 5e-5 as a number
-
-
 def merge(base: Config, changes: Config) -> Config:
     merged = dict(base)
     for key, value in changes.items():
@@ -58,30 +53,42 @@ def merge(base: Config, changes: Config) -> Config:
 
 
 def stages(config: Config) -> dict[str, Config]:
-    """In order. A stage set to null is left out."""
+    """As listed, except that a stage follows those that it uses. One set to null is left out."""
     listed = {name: stage for name, stage in config["stages"].items() if stage is not None}
-    for name, stage in listed.items():
-        if not isinstance(stage, dict) or "command" not in stage:
+    ordered: dict[str, Config] = {}
+
+    def add(name: str, users: tuple[str, ...]) -> None:
+        if name not in listed or name in users:
             raise InputError(
-                f"The stage '{name}' has no `command`. Give it one, or check its name."
+                f"The stage '{users[-1]}' uses '{name}', which is missing or uses it in turn. "
+                "Name another stage."
             )
-    return listed
+        if not isinstance(listed[name], dict) or "command" not in listed[name]:
+            raise InputError(f"The stage '{name}' has no `command`. Give one, or check its name.")
+        for value in listed[name].values():
+            for item in value if isinstance(value, list) else [value]:
+                if used := _reference(item):
+                    add(used.parts[0], (*users, name))
+        ordered[name] = listed[name]
+
+    for name in listed:
+        add(name, ())
+    return ordered
 
 
 def stage_settings(config: Config, name: str, accepted: set[str]) -> Config:
     """The shared settings that a stage accepts, then its own, with `stage:` paths filled in."""
-    earlier = list(stages(config))[: list(stages(config)).index(name)]
 
     def resolve(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(resolve, value))
-        if not (isinstance(value, str) and value.startswith(_REFERENCE)):
-            return value
-        path = Path(value.removeprefix(_REFERENCE))
-        if not path.parts or path.parts[0] not in earlier:
-            raise InputError(f"The stage '{name}' uses {value}. Name a stage that runs before it.")
-        return str(config["out"] / path)
+        return str(config["out"] / path) if (path := _reference(value)) else value
 
     settings = {key: value for key, value in config.items() if key in accepted}
-    settings |= {"out": str(Path(config["out"], name)), **stages(config)[name]}
-    return {key: resolve(value) for key, value in settings.items() if key != "command"}
+    own = {key: resolve(value) for key, value in config["stages"][name].items() if key != "command"}
+    return settings | {"out": str(Path(config["out"], name))} | own
+
+
+def _reference(value: Any) -> Path | None:
+    match = isinstance(value, str) and re.fullmatch(r"stage:(\w.*)", value)
+    return Path(match[1]) if match else None

@@ -94,7 +94,7 @@ class DataSettings(ModelSettings):
     max_new_tokens: Annotated[int, POSITIVE] = MAX_NEW_TOKENS
     """The longest reply."""
 
-    def load_questions(self, split: Split) -> "Questions":
+    def load_questions(self, split: Split, rationales: str | None = None) -> "Questions":
         return tt.load_questions(
             self.data,
             split,
@@ -104,6 +104,7 @@ class DataSettings(ModelSettings):
             limit=self.limit,
             shots=self.shots,
             shots_file=self.shots_file,
+            rationales=rationales,
         )
 
     def load_ood(self) -> list["Questions"]:
@@ -138,13 +139,37 @@ class CaseSettings(DataSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AssistantSettings(Checked):
+    assistant_url: str | None = None
+    """An OpenAI-compatible endpoint to send questions to. Its key is in TRACETUNE_ASSISTANT_KEY."""
+    assistant_model: str | None = None
+    """The model to ask there."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.assistant_url) != bool(self.assistant_model):
+            raise InputError("An assistant needs both --assistant_url and --assistant_model.")
+        if set("@?") & set(self.assistant_url or ""):
+            raise InputError(
+                "--assistant_url is logged, so it may hold no password or query. "
+                "Put the key in TRACETUNE_ASSISTANT_KEY."
+            )
+
+    def load_assistant(self) -> "tt.Assistant | None":
+        url, model = self.assistant_url, self.assistant_model
+        return tt.Assistant(url, model) if url and model else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe(Seeded):
     """How to train. The defaults are the paper's, where it gives them."""
 
     method: Method = "ssft"
     """Tune the mask's slices, every weight (`sft`), or a LoRA on every projection."""
-    parts: Literal["all", "heads", "mlps"] = "all"
-    """Which of the mask's parts to tune."""
+    heads: int | None = None
+    """Tune only the mask's first so many heads. 0 tunes its MLPs alone."""
+    mlps: int | None = None
+    """Tune only the mask's first so many MLPs. 0 tunes its heads alone."""
     freeze_kv: bool = False
     """Leave the keys and values of the chosen heads' groups frozen."""
     lora_rank: Annotated[int | None, POSITIVE] = None

@@ -1,6 +1,6 @@
 """Fine-tune the heads and MLPs of a mask, or train one of the baselines."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +12,10 @@ from tracetune.settings import INCIDENTAL, PATH, POSITIVE, DataSettings, Recipe
 class Settings(Recipe, DataSettings):
     mask: Annotated[str | None, PATH] = None
     """The mask.json that `analyze mask` wrote, or its random_mask.json."""
+    rationales: Annotated[str | None, PATH] = None
+    """The rationales.jsonl that `train rationales` wrote. Questions without one are left out."""
+    validation: float = 0.0
+    """A share of the training questions to hold out and measure on, in place of the test set."""
     monitor_every: Annotated[int, INCIDENTAL] = 25
     """Steps between measurements of accuracy, drift and the lens. 0 turns them off."""
     monitor_limit: Annotated[int, POSITIVE, INCIDENTAL] = 32
@@ -33,7 +37,7 @@ def main(settings: Settings) -> None:
         tt.print_table(title, tt.dry_run(settings.model, made, settings, settings.dtype))
         return
     with tt.open_run("train ssft", settings) as run:
-        questions = settings.load_questions("train")
+        questions, held_out = load_data(settings)
         mask = tt.Mask.load(settings.mask) if settings.mask else None
         model = tt.load_model(
             settings.model, device=settings.device, dtype=settings.dtype, for_training=True
@@ -47,7 +51,17 @@ def main(settings: Settings) -> None:
             start_from=settings.adapter,
         )
         run.note(*questions.notes, *trainer.notes)
-        monitor = make_monitor(settings, model, questions, mask) if settings.monitor_every else None
+        monitor = None
+        if settings.monitor_every:
+            monitor = tt.Monitor(
+                model,
+                held_out or questions,
+                [held_out, *settings.load_ood()] if held_out else [],
+                mlps=trainer.tuning.mask.mlps if trainer.tuning.mask else (),
+                limit=settings.monitor_limit,
+                drift_text=settings.drift_text,
+                max_new_tokens=settings.max_new_tokens,
+            )
 
         def measure() -> None:
             if monitor and (trainer.done or trainer.step % settings.monitor_every == 0):
@@ -75,21 +89,13 @@ def main(settings: Settings) -> None:
             run.save(lambda folder: merge(settings, run, trainer, folder), "merged")
 
 
-def make_monitor(
-    settings: Settings, model: "tt.Model", questions: "tt.Questions", mask: "tt.Mask | None"
-) -> "tt.Monitor":
-    tests = []
-    if tt.has_test_split(settings.data, settings.test, settings.hold_out):
-        tests = [replace(settings, limit=None).load_questions("test")]
-    return tt.Monitor(
-        model,
-        tests[0] if tests else questions,
-        tests + settings.load_ood(),
-        mlps=mask.mlps if mask else (),
-        limit=settings.monitor_limit,
-        drift_text=settings.drift_text,
-        max_new_tokens=settings.max_new_tokens,
-    )
+def load_data(settings: Settings) -> tuple["tt.Questions", "tt.Questions | None"]:
+    """The questions to train on, and those to measure accuracy on, if there are any."""
+    questions = settings.load_questions("train", settings.rationales)
+    if settings.validation:
+        return tt.split_off(questions, settings.validation)
+    tested = tt.has_test_split(settings.data, settings.test, settings.hold_out)
+    return questions, settings.load_questions("test") if tested else None
 
 
 def merge(settings: Settings, run: "tt.Run", trainer: "tt.Trainer", folder: Path) -> None:

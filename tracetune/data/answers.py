@@ -6,9 +6,6 @@ from typing import NamedTuple
 from tracetune.data.example import Example
 
 _LEAD = re.compile(r"\banswer\**(?: is\b:?|:)", re.IGNORECASE)
-_LAST_SENTENCE = re.compile(
-    r"(?:^|(?<=[.!?])\s)[^.!?]*\banswer(?: is\b|:)[^.!?]*\W*$", re.IGNORECASE
-)
 _NEXT_QUESTION = re.compile(r"\n\s*(?:Q|Question):")
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)")
 _ARTICLE = r"(?:(?:a|an|the)\s+)?"
@@ -30,8 +27,18 @@ def worked_reply(example: Example) -> str:
 
 
 def without_answer(text: str) -> str:
-    """A rationale without its closing answer sentence."""
-    return _LAST_SENTENCE.sub("", text).strip()
+    """A rationale up to the sentence in which it last says "the answer is", if that ends it."""
+    leads = list(_LEAD.finditer(text))
+    # A stop after a short word, as in "St. Louis", does not end the answer.
+    if not leads or re.search(r"\w{3}[.!?]\s+\w", text[leads[-1].end() :]):
+        return text.strip()
+    stops = re.finditer(r"[.!?]\W?\s|\n", text[: leads[-1].start()])
+    return text[: max((stop.end() for stop in stops), default=0)].strip()
+
+
+def reasoning(reply: str, answer: Answer | None) -> str:
+    """The part of a model's reply that leads up to its answer."""
+    return without_answer(own_part(reply)[: answer.lead if answer and answer.lead else None])
 
 
 def own_part(reply: str) -> str:

@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import TypeVar
@@ -37,12 +38,13 @@ def load_questions(
     limit: int | None = None,
     shots: int | None = None,
     shots_file: str | Path | None = None,
+    rationales: str | Path | None = None,
 ) -> Questions:
     """One split of a named set, of a publisher's folder, or of a file.
 
     A file serves whole as either split, unless `test` names another or `hold_out` is the share of
     it to test on. Training questions and worked examples that are also in the test split, or among
-    `avoid`, are left out and noted.
+    `avoid`, are left out and noted. So are those without a rationale, given a file of `rationales`.
     """
     name, tested = _read(test or data, "test")
     trained = tested
@@ -64,6 +66,12 @@ def load_questions(
         return kept
 
     examples = untested(trained, "training questions") if split == "train" else tuple(tested)
+    if rationales and split == "train":
+        written = {e.key: e.rationale for e in _read(rationales, "train")[1]}
+        filled = [replace(e, rationale=e.rationale or written.get(e.key, "")) for e in examples]
+        examples = tuple(example for example in filled if example.rationale)
+        if dropped := len(filled) - len(examples):
+            notes.append(f"{name}: left out {dropped} questions without a rationale.")
     if not examples:
         raise InputError(
             f"No {split} questions are left in {data}. Give more questions, or a --test file "
@@ -74,6 +82,16 @@ def load_questions(
         raise InputError(f"{name} has {len(worked)} worked examples. Give more with --shots_file.")
     chosen = untested(worked, "worked examples")[:shots]
     return Questions(name, examples[:limit], chosen, split, tuple(notes))
+
+
+def split_off(questions: Questions, share: float) -> tuple[Questions, Questions]:
+    """Training questions, and a share of them to validate on."""
+    kept, held = _hold_out(list(questions.examples), share)
+    if not kept:
+        raise InputError(
+            f"Holding out {share:.0%} leaves nothing to train on. Give more questions."
+        )
+    return replace(questions, examples=tuple(kept)), replace(questions, examples=tuple(held))
 
 
 def has_test_split(data: str | Path, test: str | Path | None, hold_out: float) -> bool:
@@ -152,7 +170,7 @@ def _convert(rows: dict[str, Row], convert: Callable[[Row], Item]) -> list[Item]
 def _hold_out(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
     """Split by a hash, so that row order plays no part and a subject stays on one side."""
     if not 0 < share < 1:
-        raise InputError(f"--hold_out is {share}. Give a share between 0 and 1.")
+        raise InputError(f"Cannot hold out {share} of the questions. Give a share between 0 and 1.")
     groups = [fold(example.subject) or example.key for example in examples]
     order = sorted(set(groups), key=lambda group: (zlib.crc32(group.encode()), group))
     tested = set(order[: max(1, round(share * len(order)))])

@@ -1,11 +1,15 @@
-"""From the rows of a user's own file to examples and pairs."""
+"""Examples and pairs as the rows of a user's own file."""
 
 import ast
+import json
 import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from tracetune.data.answers import without_answer
+from tracetune.data.answers import spoken, without_answer
 from tracetune.data.example import Example, Pair
 from tracetune.data.files import Row
 from tracetune.errors import InputError
@@ -31,6 +35,13 @@ def own_example(row: Row) -> Example:
         object=_text(row.get("object")).strip(),
         candidates=tuple(filter(None, _items(row.get("candidates")))),
     )
+
+
+def save_questions(examples: Sequence[Example], path: str | Path) -> None:
+    """As JSON Lines, in the form that `own_example` reads."""
+    rows = ({**asdict(e), "answer": spoken(e, e.answer).strip()} for e in examples)
+    lines = (json.dumps({k: v for k, v in row.items() if v}, ensure_ascii=False) for row in rows)
+    Path(path).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
 def own_pair(row: Row) -> Pair:
@@ -76,14 +87,14 @@ def _letter(answer: str, choices: tuple[str, ...]) -> str:
         for letter, choice in zip(letters, choices, strict=True)
         if same(choice) == same(answer)
     ]
-    named = re.fullmatch(rf"(\()?([{letters}])[).]?", answer, re.IGNORECASE)
-    if named and by_text and named[2].upper() != by_text[0]:
+    named = re.fullmatch(rf"\(?([{letters}])[).]?", answer, re.IGNORECASE)
+    if named and by_text and named[1].upper() != by_text[0]:
         raise InputError(
             f"the answer '{answer}' is both a letter and the text of choice {by_text[0]}. "
-            f"Write ({named[2].upper()}) or ({by_text[0]})."
+            f"Write ({named[1].upper()}) or ({by_text[0]})."
         )
     if named or by_text:
-        return named[2].upper() if named else by_text[0]
+        return named[1].upper() if named else by_text[0]
     problem = "could count from 0 or from 1" if answer.isdigit() else "is not among the choices"
     raise InputError(
         f"the answer '{answer}' {problem}. Give the choice's text, or its letter from A to "

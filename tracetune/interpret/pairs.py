@@ -13,7 +13,7 @@ from tracetune.engine.engine import Engine
 from tracetune.errors import InputError
 from tracetune.interpret.cases import Case, Cases
 from tracetune.model.model import Model
-from tracetune.model.tokens import Prediction, Tokens, branch_point, shared_length
+from tracetune.model.tokens import Prediction, Tokens, branch_point, decode, shared_length
 
 
 def pair_cases(model: Model, pairs: Sequence[Pair], name: str = "pairs") -> Cases:
@@ -60,11 +60,16 @@ def _case(model: Model, pair: Pair, logits: Tensor | None) -> Case:
         if logits is None or not _runs_on(pair, word):
             return _encode(model, pair.prompt + word)
 
-        def likelihood(tokens: Tokens) -> float:
-            follows = tokens[: len(prompt)] == prompt and len(tokens) > len(prompt)
-            return float(logits[tokens[len(prompt)]]) if follows else -torch.inf
+        def likelihood(gap: str) -> float:
+            alone = model.tokenizer(gap + word, add_special_tokens=False)["input_ids"]
+            together = _encode(model, pair.prompt + gap + word)
+            return float(
+                logits[
+                    together[len(prompt)] if together[:-1][: len(prompt)] == prompt else alone[0]
+                ]
+            )
 
-        return max((_encode(model, pair.prompt + gap + word) for gap in ("", " ")), key=likelihood)
+        return _encode(model, pair.prompt + max((" ", ""), key=likelihood) + word)
 
     if logits is not None and not pair.target:
         target = (*prompt, int(logits.argmax()))
@@ -82,8 +87,12 @@ def _case(model: Model, pair: Pair, logits: Tensor | None) -> Case:
             f"After {pair.prompt[-40:]!r}, no token tells the target {pair.target!r} from the foil "
             f"{pair.foil!r}. Give a target that is not blank, and a foil that differs from it."
         )
-    # A space that ends the prompt joins the target's token, and so leaves the counterfactual too.
-    counterfactual = pair.counterfactual.rstrip(" ") if start < len(prompt) else pair.counterfactual
-    return Case(
-        pair.prompt, "pair", predicted, _encode(model, counterfactual) + predicted.tokens[start:]
-    )
+    # An end of the prompt that joins the target's token, as a space does, leaves both prompts.
+    joined = decode(model.tokenizer, prompt)[len(decode(model.tokenizer, prompt[:start])) :]
+    if joined.strip() and not pair.counterfactual.endswith(joined):
+        raise InputError(
+            f"The target {pair.target!r} joins the prompt's ending {joined!r} in one token. "
+            "Move that ending into the target."
+        )
+    counterfactual = _encode(model, pair.counterfactual.removesuffix(joined))
+    return Case(pair.prompt, "pair", predicted, counterfactual + predicted.tokens[start:])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tracetune import ranks
-from tracetune.data.answers import parse_answer, spoken, without_answer, worked_reply
+from tracetune.data.answers import parse_answer, reasoning, spoken, worked_reply
 from tracetune.data.example import Example, Questions
 from tracetune.data.prompts import Prompter
 from tracetune.engine.engine import Engine
@@ -93,8 +93,8 @@ def _answer(prompter: Prompter, example: Example, reply: str) -> Prediction | No
 
 def _draft(prompter: Prompter, example: Example, reply: str) -> _Draft | str:
     """A case that still lacks its counterfactual, or the reason why there is none."""
-    parsed, rationale = parse_answer(example, reply), without_answer(reply)
-    if not rationale:
+    parsed = parse_answer(example, reply)
+    if not (rationale := reasoning(reply, parsed)):
         return "the reply has no rationale"
     mention = find_object(example, rationale, parsed.value if parsed else None)
     said = rationale[: mention.start] if mention else ""

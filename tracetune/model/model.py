@@ -47,7 +47,6 @@ class Model:
             anatomy.heads,
             _digest(network, anatomy),
         )
-        # Dropout and routing noise would make each branch see a different prefix.
         return cls(network.eval(), tokenizer, anatomy, identity)
 
     @property

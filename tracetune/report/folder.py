@@ -11,6 +11,7 @@ from typing import Any
 
 from tracetune.data.benchmarks import companions
 from tracetune.errors import InputError, UpToDate
+from tracetune.report.tracking import sweep_trial
 from tracetune.settings import INCIDENTAL, PATH, RunSettings
 from tracetune.stored import read_stored, write_stored
 
@@ -22,7 +23,7 @@ _LARGE = 2**26
 class RunFolder:
     def __init__(self, command: str, settings: RunSettings) -> None:
         self.command, self.settings = command, settings
-        self.out = Path(settings.out or f"runs/{command.split()[-1]}")
+        self.out = Path(settings.out or f"runs/{command.split()[-1]}", sweep_trial())
         self.draft = self.out / "unfinished"
         self.checkpoints = self.draft / "checkpoints"
 

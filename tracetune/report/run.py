@@ -105,7 +105,7 @@ def open_run(command: str, settings: RunSettings) -> Iterator[Run]:
         def publish() -> None:
             save_sections(folder.draft, run.sections)
             write_page(folder.draft / "report.html", f"tracetune {command}", {"": run.sections})
-            run.tracker.log(run.metrics)
+            run.tracker.summary(run.metrics)
             folder.publish({"metrics": run.metrics})
 
         ranks.on_main(claim)

@@ -15,6 +15,11 @@ STEP = "train/step"
 """Charts use this axis. W&B's own step cannot go back, and a resumed run does."""
 
 
+def sweep_trial() -> str:
+    """The name of the trial, when a W&B sweep's agent started this process."""
+    return os.environ.get("WANDB_RUN_ID", "") if "WANDB_SWEEP_ID" in os.environ else ""
+
+
 class Tracker:
     """Starts its run on first use. If W&B fails the work goes on: all results are files too."""
 
@@ -33,6 +38,9 @@ class Tracker:
 
     def log(self, metrics: dict[str, Any]) -> None:
         self._use(lambda wandb, run: run.log(metrics))
+
+    def summary(self, metrics: dict[str, Any]) -> None:
+        self._use(lambda wandb, run: run.summary.update(metrics))
 
     def table(self, name: str, table: "pd.DataFrame") -> None:
         def log(wandb: Any, run: Any) -> None:

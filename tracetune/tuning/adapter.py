@@ -77,7 +77,7 @@ def continue_from(tuned: nn.Module, folder: Path) -> None:
     if not fits or not all(factors[name].equal(selector) for name, selector in selectors.items()):
         raise InputError(
             f"The adapter {folder} tunes other weights than this run does. "
-            "Give the --mask, --method and --parts that it was trained with."
+            "Give the --method that it was trained with, and the mask.json in it."
         )
 
 

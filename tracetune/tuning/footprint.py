@@ -29,7 +29,11 @@ class Footprint:
 
 
 def estimate_footprint(
-    network: PreTrainedModel, anatomy: Anatomy, tuning: Tuning, dtype: torch.dtype, checkpointing: bool
+    network: PreTrainedModel,
+    anatomy: Anatomy,
+    tuning: Tuning,
+    dtype: torch.dtype,
+    checkpointing: bool,
 ) -> Footprint:
     parameters = sum(prod(shape(weight)) for weight in network.parameters())
     # A block keeps some 24 residual streams' worth, and as many again for weights' gradients.

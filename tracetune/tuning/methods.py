@@ -41,13 +41,15 @@ def plan_tuning(network: nn.Module, anatomy: Anatomy, mask: Mask | None, recipe:
         raise InputError(
             f"--method {recipe.method} needs a --mask. `tracetune analyze mask` makes one."
         )
-    heads, mlps = mask.heads * (recipe.parts != "mlps"), mask.mlps * (recipe.parts != "heads")
-    mask = replace(mask, heads=heads, mlps=mlps)
+    if (recipe.heads or 0) > len(mask.heads) or (recipe.mlps or 0) > len(mask.mlps):
+        raise InputError(
+            f"The mask has {len(mask.heads)} heads and {len(mask.mlps)} MLPs. "
+            "Lower --heads and --mlps, or make a larger mask."
+        )
+    mask = replace(mask, heads=mask.heads[: recipe.heads], mlps=mask.mlps[: recipe.mlps])
     parameters = count_parameters(network, anatomy, mask, recipe.freeze_kv)
     if not parameters:
-        raise InputError(
-            "The mask leaves nothing to tune. Give it a head or an MLP, and check --parts."
-        )
+        raise InputError("The mask leaves nothing to tune. Keep at least one head or MLP.")
     if recipe.method == "lora":
         return _lora(network, anatomy, budget=parameters)
     slices = find_slices(network, anatomy, mask, recipe.freeze_kv)
@@ -90,7 +92,7 @@ def _config(network: nn.Module, tuning: Tuning) -> LoraConfig:
     if bias and (bare or any(module.bias is None for module in modules.values())):
         raise InputError(
             "PEFT cannot hold this MLP's biases beside layers that have none. "
-            "Tune --parts heads and --parts mlps separately."
+            "Tune with --heads 0 or --mlps 0."
         )
     pattern = {re.escape(path): rank for path, rank in tuning.ranks.items()}
     return LoraConfig(

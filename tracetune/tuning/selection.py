@@ -1,7 +1,6 @@
 """Choosing a mask from the scores, and a random one to control for it."""
 
 import random
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -68,20 +67,18 @@ def random_mask(model: Model, mask: Mask, seed: int = 0) -> Mask:
     anatomy, draw = model.anatomy, random.Random(seed)
     size = anatomy.heads // anatomy.kv_heads
 
-    def shuffled(layer: int) -> list[Head]:
-        counts = Counter(anatomy.group(head) for at, head in mask.heads if at == layer).values()
-        groups = draw.sample(range(anatomy.kv_heads), len(counts))
-        return [
-            (layer, group * size + member)
-            for group, count in zip(groups, counts, strict=True)
-            for member in draw.sample(range(size), count)
-        ]
+    def shuffled(own: list[Head]) -> dict[Head, Head]:
+        groups = draw.sample(range(anatomy.kv_heads), anatomy.kv_heads)
+        order = [group * size + at for group in groups for at in draw.sample(range(size), size)]
+        return {(layer, head): (layer, order[head]) for layer, head in own}
 
     layers = sorted({layer for layer, _ in mask.heads})
-    heads: list[Head] = []
+    swapped: dict[Head, Head] = {}
     for layer in layers:
-        draws = (shuffled(layer) for _ in range(_DRAWS))
-        heads += min(draws, key=lambda drawn: len(set(drawn) & set(mask.heads)))
+        own = [head for head in mask.heads if head[0] == layer]
+        draws = [shuffled(own) for _ in range(_DRAWS)]
+        swapped |= min(draws, key=lambda drawn: len(drawn.keys() & drawn.values()))
+    heads = [swapped[head] for head in mask.heads]
 
     def weight(layer: int) -> int:
         return count_parameters(model.network, anatomy, Mask((), (layer,)))

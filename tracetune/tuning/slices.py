@@ -88,7 +88,7 @@ def _attention(
     else:
         raise InputError(
             f"The family '{anatomy.family}' fuses queries, keys and values in an order that "
-            "tracetune does not know, so its heads cannot be tuned. Use --parts mlps."
+            "tracetune does not know, so its heads cannot be tuned. Use --heads 0."
         )
     for path, index in zip(anatomy.qkv, map(rows, slots), strict=True):
         if index:
@@ -119,7 +119,7 @@ def _whole(network: nn.Module, path: str) -> Iterator[Slice]:
         return
     for name, size in sizes.items():
         if len(size) < 2:
-            raise InputError(f"A LoRA cannot hold an update of {path}.{name}. Use --parts heads.")
+            raise InputError(f"A LoRA cannot hold an update of {path}.{name}. Use --mlps 0.")
         outputs, inputs = size[:-3:-1] if getattr(module, "is_transposed", False) else size[-2:]
         yield whole(f"{path}.{name}", outputs, inputs, prod(size), bare=True)
     for name, _ in module.named_children():

@@ -65,7 +65,8 @@ class Trainer:
         model.require_room(max(len(lesson.tokens) for lesson in data) - 1)
         self.total_steps = self.recipe.epochs * math.ceil(len(data) / self.recipe.batch_size)
 
-        network, self.dtype = model.network, model.network.dtype
+        # Dropout and routing noise would make each lesson see a different prefix.
+        network, self.dtype = model.network.eval(), model.network.dtype
         self.tuning = plan_tuning(network, model.anatomy, mask, self.recipe)
         self.micro_batch_size = self.recipe.micro_batch_size or self._what_fits()
         self.notes.append(
@@ -75,6 +76,8 @@ class Trainer:
         bystanders = self.tuning.mask and self.tuning.mask.bystanders(model.anatomy)
         if bystanders and not self.recipe.freeze_kv:
             self.notes.append(f"Heads {name_heads(bystanders)} share the tuned keys and values.")
+        if sharded := is_sharded(network):
+            self.notes.append("The model loaded in shards.")
         torch.manual_seed(self.recipe.seed)
         self.adapter = attach(network, self.tuning, float32=not uses_deepspeed())
         model.tuned_parameters = self.tuning.parameters
@@ -85,7 +88,7 @@ class Trainer:
         loss = SummedLoss(model, self.recipe.gradient_checkpointing, autocast)
         self.backend = (DeepSpeed if uses_deepspeed() else Plain)(loss, self.recipe, self.dtype)
         self.checkpoints = Checkpoints(Path(checkpoints), self.backend) if checkpoints else None
-        if is_sharded(network):  # it could not run until DeepSpeed had wrapped it
+        if sharded:  # it could not run until DeepSpeed had wrapped it
             check_model(model)
 
     @property

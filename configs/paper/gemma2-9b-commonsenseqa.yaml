@@ -1,0 +1,2 @@
+extends: parts/commonsenseqa.yaml
+model: google/gemma-2-9b

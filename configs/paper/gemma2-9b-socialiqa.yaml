@@ -1,0 +1,2 @@
+extends: parts/socialiqa.yaml
+model: google/gemma-2-9b

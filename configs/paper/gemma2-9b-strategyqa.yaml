@@ -1,0 +1,2 @@
+extends: parts/strategyqa.yaml
+model: google/gemma-2-9b

@@ -1,0 +1,2 @@
+extends: parts/strategyqa.yaml
+model: meta-llama/Llama-2-7b-hf

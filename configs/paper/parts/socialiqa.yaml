@@ -1,0 +1,3 @@
+extends: [table4.yaml, rationales.yaml]
+data: socialiqa
+ood: [strategyqa, commonsenseqa, winogrande]

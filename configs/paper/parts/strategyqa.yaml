@@ -1,0 +1,3 @@
+extends: table4.yaml
+data: strategyqa
+ood: [commonsenseqa, socialiqa, winogrande]
