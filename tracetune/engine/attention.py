@@ -80,39 +80,27 @@ class TreeAttention:
         count = tile.queries.shape[1]
         # The heads that share a key-value head become more queries of it.
         q = query.index_select(0, tile.queries[:live].flatten().to(device))
-        q = q.view(live, count, groups, -1, width).permute(2, 0, 3, 1, 4).flatten(2, 3)
+        q = q.view(live, count, groups, -1, width).permute(2, 0, 1, 3, 4).flatten(2, 3)
         own = tile.keys[:live].flatten().to(device)
         k, v = (x.index_select(1, own).view(groups, live, -1, width) for x in (keys, values))
         trunk_k, trunk_v = (x[:, : tile.trunk] for x in trunk)
-        mask = tile.bias(self.rule, q.dtype)[:live].to(device)
+        bias = tile.bias(self.rule, q.shape[2] // count, q.dtype)[None, :live].to(device)
 
         if count >= _FUSED_FROM and cap is None:
-            k, v = (
-                torch.cat([shared[:, None].expand(-1, live, -1, -1), x], 2)
-                for shared, x in ((trunk_k, k), (trunk_v, v))
-            )
-            mixed = nn.functional.scaled_dot_product_attention(
-                q.transpose(0, 1).reshape(live, -1, count, width),
-                k.transpose(0, 1),
-                v.transpose(0, 1),
-                mask,
-                scale=scale,
-                enable_gqa=True,
-            )
-            return mixed.transpose(1, 2).flatten(0, 1)
-
-        q = q.contiguous() * scale
-        on_trunk = (q.flatten(1, 2) @ trunk_k.mT).view(*q.shape[:3], tile.trunk)
-        scores = torch.cat([on_trunk, q @ k.mT], -1)
-        if cap is not None:
-            scores = torch.tanh(scores / cap) * cap
-        scores = scores.unflatten(2, (-1, count)).add_(mask).flatten(2, 3)
-        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
-        mixed = weights[..., tile.trunk :] @ v
-        mixed = mixed + (weights[..., : tile.trunk].flatten(1, 2) @ trunk_v).view(mixed.shape)
-        return (
-            mixed.unflatten(2, (-1, count)).permute(1, 3, 0, 2, 4).reshape(live * count, -1, width)
-        )
+            if tile.trunk:
+                k = torch.cat([trunk_k[:, None].expand(-1, live, -1, -1), k], 2)
+                v = torch.cat([trunk_v[:, None].expand(-1, live, -1, -1), v], 2)
+            mixed = nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+        else:
+            q = q.contiguous() * scale
+            on_trunk = (q.flatten(1, 2) @ trunk_k.mT).view(*q.shape[:3], tile.trunk)
+            scores = torch.cat([on_trunk, q @ k.mT], -1)
+            if cap is not None:
+                scores = torch.tanh(scores / cap) * cap
+            weights = scores.add_(bias).softmax(-1, dtype=torch.float32).to(q.dtype)
+            from_trunk = weights[..., : tile.trunk].flatten(1, 2) @ trunk_v
+            mixed = from_trunk.view(q.shape) + weights[..., tile.trunk :] @ v
+        return mixed.reshape(groups, live * count, -1, width).transpose(0, 1).flatten(1, 2)
 
 
 def _attention(

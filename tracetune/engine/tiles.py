@@ -39,12 +39,14 @@ class Tile:
     related: Bool[Tensor, "segment query key"]
     _biases: dict[Rule, Tensor] = field(default_factory=dict)
 
-    def bias(self, rule: Rule, dtype: torch.dtype) -> Float[Tensor, "segment 1 query trunk+key"]:
+    def bias(
+        self, rule: Rule, heads: int, dtype: torch.dtype
+    ) -> Float[Tensor, "segment query*head key"]:
         """What to add to the scores under a layer's rule: minus infinity for a hidden key."""
         if rule not in self._biases:
             trunk = rule(0, 0, self.query_positions, torch.arange(self.trunk).to(self.keys))
             own = rule(0, 0, self.query_positions, self.key_positions) & self.related
-            seen = torch.cat([trunk, own], -1)[:, None]
+            seen = torch.cat([trunk, own], -1).repeat_interleave(heads, 1)
             self._biases[rule] = torch.where(seen, 0.0, -torch.inf).to(dtype)
         return self._biases[rule]
 

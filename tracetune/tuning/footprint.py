@@ -22,7 +22,7 @@ class Footprint:
     per_token: int
     """The activations that the backward pass needs."""
     per_target: int
-    """The logits of a token that the loss falls on, their softmax, and its gradient."""
+    """The logits of a token that the loss falls on."""
 
     def activations(self, tokens: int, targets: int) -> int:
         return tokens * self.per_token + targets * self.per_target
@@ -47,7 +47,7 @@ def estimate_footprint(
         weights=parameters * dtype.itemsize if tuning.ranks else 0,
         optimizer=16 * tuning.parameters,
         per_token=kept * dtype.itemsize,
-        per_target=12 * shape(network.get_output_embeddings().weight)[0],
+        per_target=6 * shape(network.get_output_embeddings().weight)[0],
     )
 
 

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tracetune.data.prompts import Lesson
@@ -31,4 +32,24 @@ class SummedLoss(nn.Module):
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.autocast):
             logits = self.model.logits(*self.engine.run(branches))
         targets = torch.tensor(labels, device=logits.device)
-        return nn.functional.cross_entropy(logits, targets, reduction="sum")
+        return _CrossEntropy.apply(logits, targets)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Summed. The logits become their own gradient, where torch keeps three such arrays."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Float[Tensor, "row vocabulary"], targets: Int[Tensor, " row"]
+    ) -> Float[Tensor, ""]:
+        rows = torch.arange(len(targets), device=targets.device)
+        shifted = logits.detach().sub_(logits.amax(-1, keepdim=True))
+        chosen = shifted[rows, targets]
+        totals = shifted.exp_().sum(-1, keepdim=True)
+        ctx.gradient = shifted.div_(totals)
+        ctx.gradient[rows, targets] -= 1
+        return (totals[:, 0].log() - chosen).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        return vars(ctx).pop("gradient").mul_(scale), None
