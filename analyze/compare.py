@@ -20,7 +20,7 @@ def main(settings: Settings) -> None:
         title = "Accuracy in %, and its change with a paired 95% interval"
         run.table("overview", comparison.wide(), title, rows=len(settings.runs))
         run.table("comparison", comparison.table)
-        run.figure("changes", tt.figures.changes(comparison))
+        run.figure("changes", comparison.figure())
         run.summary(comparison.metrics())
 
 

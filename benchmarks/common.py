@@ -5,6 +5,7 @@ import multiprocessing
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tracetune as tt
 from tracetune.data.prompts import Prompter
 from tracetune.model.loading import choose_device, choose_dtype, load_config
+from tracetune.model.tokens import shared_length
 
 
 def arguments(description, **defaults):
@@ -43,6 +45,19 @@ def few_shot_block(model, tokens):
     questions = tt.load_questions("countries", "train")
     prompter = Prompter(model, questions.examples[-tokens // 30 :])
     return prompter.encode(questions.examples[0])[:tokens]
+
+
+def with_block_of(tokens, model, questions):
+    """The questions, with as many worked examples as come closest to so many shared tokens."""
+    worked = [*questions.shots, *tt.load_questions("countries", "train").examples[::-1]]
+
+    def distance(count):
+        return abs(
+            shared_length(*map(Prompter(model, worked[:count]).encode, questions.examples[:4]))
+            - tokens
+        )
+
+    return replace(questions, shots=tuple(worked[: min(range(60), key=distance)]))
 
 
 def timed(work):

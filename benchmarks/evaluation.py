@@ -1,25 +1,16 @@
 """Greedy few-shot rationales: tracetune, and transformers' batched `generate`."""
 
-from dataclasses import replace
-
 import torch
-from common import alone, arguments, load, timed
+from common import alone, arguments, load, timed, with_block_of
 
 import tracetune as tt
 from tracetune.data.prompts import Prompter
 
 
 def make_questions(model, options):
-    """With as many worked examples as make a block of about the given length."""
-    questions = tt.load_questions(options.data, limit=options.questions)
-    worked = [*questions.shots, *tt.load_questions(options.data, "train").examples[:100]]
-
-    def distance(count):
-        prompter = Prompter(model, worked[:count])
-        first, second = (prompter.encode(example) for example in questions.examples[:2])
-        return abs(next(i for i, token in enumerate(first) if token != second[i]) - options.prefix)
-
-    return replace(questions, shots=tuple(worked[: min(range(40), key=distance)]))
+    return with_block_of(
+        options.prefix, model, tt.load_questions(options.data, limit=options.questions)
+    )
 
 
 def tracetune(options):

@@ -1,4 +1,7 @@
+import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -57,3 +60,29 @@ def wandb_off(monkeypatch):
     wandb.teardown()
     yield
     wandb.teardown()
+
+
+@pytest.fixture
+def scripted():
+    """An endpoint that gives the (status, text) replies in a list, for faults on demand."""
+    replies, keys = [], []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            keys.append(self.headers["Authorization"])
+            status, text = replies.pop(0)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            completion = {"choices": [{"message": {"content": text}}]}
+            body = json.dumps(
+                completion if status == 200 else {"error": {"message": text}}
+            ).encode()
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1", replies, keys
+        server.shutdown()

@@ -31,6 +31,8 @@ OPEN = Example("Which city?", "St. Louis")
         (CHOICE, "A bank is a place for money", None),
         (CHOICE, "So the answer is (A).\n\nQ: Why?\nA: So the answer is (B).", "A"),
         (CHOICE, "It depends.\nQ: Why?\nA: So the answer is (B).", None),
+        (CHOICE, "Books are there. Thus, it is (C).", "C"),
+        (CHOICE, "It could be (A) or (C).", None),
         (CHOICE, "", None),
         (YES_NO, "The answer is not obvious. So the answer is Yes.", "yes"),
         (YES_NO, "No, it is not.", "no"),

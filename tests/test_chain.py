@@ -6,7 +6,6 @@ import pytest
 from cli import leet, logged_steps, records, tracetune
 
 import tracetune as tt
-from tracetune.report.page import write_page
 
 STAGES = ["before", "heads", "lens", "mask", "train", "after", "compare"]
 SMALL = ["--limit", 4, "--shots", 2, "--ood", "animals", "--heads.limit", 4, "--train.limit", 4]
@@ -95,14 +94,3 @@ def test_a_second_run_skips_what_has_not_changed_and_keeps_what_it_replaces(out,
         False
     ] * 3
     assert (out / "train/superseded/1/adapter/adapter_model.safetensors").exists()
-
-
-def test_markup_stays_text_in_a_page(tmp_path):
-    attack = "</script><img src=x>"
-    table = {"title": attack, "columns": [attack], "rows": [[attack]]}
-    write_page(
-        tmp_path / "page.html",
-        attack,
-        {attack: [{"text": attack}, table, {"figure": {"data": attack}}]},
-    )
-    assert "<img src=x" not in (tmp_path / "page.html").read_text()

@@ -24,7 +24,7 @@ def small(tmp_path, monkeypatch, wandb_off):
     return ["--data", "train.jsonl", "--ood", "other.jsonl", "--shots", 1, "--max_new_tokens", 2]
 
 
-@pytest.mark.parametrize("name", shipped())
+@pytest.mark.parametrize("name", [name for name in shipped() if name != "analysis"])
 def test_a_shipped_config_runs(name, small, tmp_path):
     config = load_config(name)
     family = next((f for mark, f in FAMILIES.items() if mark in config.get("model", "")), "gpt2")
@@ -37,6 +37,14 @@ def test_a_shipped_config_runs(name, small, tmp_path):
     )
     assert {path.parent.name for path in tmp_path.glob("out/*/run.json")} == set(stages(config))
     assert (tmp_path / "out" / "report.html").exists()
+
+
+def test_the_analysis_config_runs(small, smol, tmp_path):
+    flags = ["--model", smol.identity.name, "--data", "countries", "--limit", 3, "--shots", 2]
+    flags += ["--knockout.random_sets", 1, "--backtrace.limit", 1, "--backtrace.max_hops", 2]
+    assert tracetune("run", "analysis", *flags, "--out", "out") == 0
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert page.index("drawTrace(document") < page.index("Logit lens at the subject")
 
 
 def test_a_trial_of_the_sweep_runs_and_logs_the_sweeps_metric(small, tmp_path, monkeypatch):

@@ -1,10 +1,8 @@
 """Rationales from a local model, and from an assistant on a real server on this machine."""
 
-import json
-import threading
 import time
 import urllib.request
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from dataclasses import replace
 
 import pytest
 from cli import finish, free_port, start, tracetune
@@ -29,29 +27,6 @@ def here(tmp_path, monkeypatch):
     tt.save_questions(QUESTIONS, tmp_path / "questions.jsonl")
 
 
-@pytest.fixture
-def scripted():
-    """An endpoint that gives the (status, text) replies in a list, for faults on demand."""
-    replies, keys = [], []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            keys.append(self.headers["Authorization"])
-            status, text = replies.pop(0)
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            body = json.dumps({"choices": [{"message": {"content": text}}]}).encode()
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", replies, keys
-        server.shutdown()
-
-
 def test_a_local_model_writes_rationales_that_training_takes(smol):
     explained = tt.write_rationales(
         smol, tt.load_questions("questions.jsonl", "train"), max_new_tokens=48
@@ -66,6 +41,8 @@ def test_a_local_model_writes_rationales_that_training_takes(smol):
 
 
 def test_a_real_server_writes_rationales_and_is_asked_only_once(tmp_path):
+    # Whatever the model answers, it is right for one of these and wrong for the other.
+    tt.save_questions([replace(QUESTIONS[0], answer=a) for a in ("yes", "no")], "questions.jsonl")
     port = free_port()
     server = start(
         "transformers",
@@ -106,7 +83,7 @@ def test_a_real_server_writes_rationales_and_is_asked_only_once(tmp_path):
         tt.load_questions(f"{name}/rationales.jsonl").examples for name in ("first", "cached")
     )
     assert first == cached
-    assert any("cat" in example.rationale.lower() for example in first)
+    assert ["cat" in example.rationale.lower() for example in first] == [True]
     assert not [
         path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
     ]

@@ -8,8 +8,10 @@ from .data.loading import has_test_split as has_test_split
 from .data.loading import holds_pairs as holds_pairs
 from .data.loading import load_pairs as load_pairs
 from .data.loading import load_questions as load_questions
+from .data.loading import load_shots as load_shots
 from .data.loading import split_off as split_off
 from .data.rows import save_questions as save_questions
+from .data.rows import with_spans as with_spans
 from .engine.branch import Branch as Branch
 from .engine.branch import Edit as Edit
 from .engine.branch import Site as Site
@@ -21,7 +23,12 @@ from .evaluation.comparison import compare as compare
 from .evaluation.results import Evaluation as Evaluation
 from .evaluation.results import load_evaluations as load_evaluations
 from .evaluation.scoring import evaluate as evaluate
+from .interpret.backtrace import Tracer as Tracer
+from .interpret.backtrace import as_example as as_example
 from .interpret.cases import Cases as Cases
+from .interpret.failures import explain_failures as explain_failures
+from .interpret.knockout import knock_out as knock_out
+from .interpret.knockout import unseen as unseen
 from .interpret.lens import MlpRanking as MlpRanking
 from .interpret.lens import lens_curves as lens_curves
 from .interpret.lens import rank_mlps as rank_mlps
@@ -29,6 +36,9 @@ from .interpret.pairs import pair_cases as pair_cases
 from .interpret.patching import rank_heads as rank_heads
 from .interpret.rationales import question_cases as question_cases
 from .interpret.scores import Scores as Scores
+from .interpret.trace import Trace as Trace
+from .interpret.trace import count_hops as count_hops
+from .interpret.trace import save_traces as save_traces
 from .model.loading import load_model as load_model
 from .model.model import Model as Model
 from .report import figures as figures
@@ -36,6 +46,7 @@ from .report.page import print_table as print_table
 from .report.run import Run as Run
 from .report.run import open_run as open_run
 from .settings import Recipe as Recipe
+from .settings import TraceOptions as TraceOptions
 from .tuning.adapter import export_merged as export_merged
 from .tuning.dry_run import dry_run as dry_run
 from .tuning.mask import Mask as Mask

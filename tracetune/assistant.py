@@ -18,6 +18,14 @@ KEY_VARIABLE = "TRACETUNE_ASSISTANT_KEY"
 _RETRIES = 4
 
 
+def json_object(reply: str) -> dict[str, Any]:
+    """The JSON object in a reply, which may be wrapped in prose or a code fence. Else, empty."""
+    try:
+        return json.loads(reply[reply.index("{") : reply.rindex("}") + 1])
+    except ValueError:
+        return {}
+
+
 class Assistant:
     """Safe to use from several threads. Replies are cached on disk, so none is paid for twice."""
 

@@ -21,6 +21,9 @@ COMMANDS = [
     "analyze mask",
     "analyze evaluate",
     "analyze compare",
+    "analyze backtrace",
+    "analyze knockout",
+    "analyze failures",
     "train ssft",
     "train rationales",
 ]

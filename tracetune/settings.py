@@ -1,7 +1,7 @@
 """Settings that several commands share. Their docstrings become `--help`."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hints
 
 import tracetune as tt
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Effect = Literal["path", "direct", "total"]
 Metric = Literal["topk", "logit-diff", "prob"]
+Ablation = Literal["resample", "mean", "zero"]
 Method = Literal["ssft", "sft", "lora"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Split = Literal["train", "test"]
@@ -112,13 +113,27 @@ class DataSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaseSettings(DataSettings):
+class QuestionSettings(DataSettings):
     split: Split = "train"
     """The split to analyse. A mask is only built from the training split."""
+    spans: tuple[str, ...] = ()
+    """Key positions to mark in every question or reply that has the text, each as name=text."""
+
+    def load_marked_questions(self) -> "Questions":
+        questions = self.load_questions(self.split)
+        return replace(
+            questions, examples=tuple(tt.with_spans(e, self.spans) for e in questions.examples)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseSettings(QuestionSettings):
     cases: Annotated[str | None, PATH] = None
     """The folder of an earlier analysis of this data, whose cases to use again."""
 
-    def load_model_and_cases(self, run: "tt.Run") -> tuple["Model", "Cases"]:
+    def load_model_and_cases(
+        self, run: "tt.Run", counterfactual: bool = True
+    ) -> tuple["Model", "Cases"]:
         """The data is read first, so that a mistake in it shows before any weights load."""
         if self.cases:
             cases, model = tt.Cases.load(self.cases), self.load_model()
@@ -126,10 +141,14 @@ class CaseSettings(DataSettings):
             pairs, model = tt.load_pairs(self.data, self.limit), self.load_model()
             cases = tt.pair_cases(model, pairs, self.data)
         else:
-            questions, model = self.load_questions(self.split), self.load_model()
+            questions, model = self.load_marked_questions(), self.load_model()
             run.note(*questions.notes)
             cases = tt.question_cases(
-                model, questions, max_new_tokens=self.max_new_tokens, seed=self.seed
+                model,
+                questions,
+                max_new_tokens=self.max_new_tokens,
+                seed=self.seed,
+                counterfactual=counterfactual,
             )
         model.require_same(cases.model, "These cases")
         run.note(cases.describe())
@@ -158,6 +177,24 @@ class AssistantSettings(Checked):
     def load_assistant(self) -> "tt.Assistant | None":
         url, model = self.assistant_url, self.assistant_model
         return tt.Assistant(url, model) if url and model else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceOptions(Checked):
+    """How to trace. The defaults are the paper's, where it gives them."""
+
+    token: str | None = None
+    """Start from the last mention of this word. By default, from the answer."""
+    layer: int | None = None
+    """In the first hop, trace the answer as the lens sees it at that word, after this layer."""
+    effect: Effect = "path"
+    """As in `analyze heads`."""
+    heads: Annotated[int, POSITIVE] = 5
+    """How many of the top heads to follow at each hop."""
+    links: Annotated[int, POSITIVE] = 2
+    """The most earlier tokens to follow them to."""
+    max_hops: Annotated[int, POSITIVE] = 12
+    """The most hops in one trace."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,12 +47,12 @@ def own_part(reply: str) -> str:
 
 
 def parse_answer(example: Example, reply: str) -> Answer | None:
-    """The first answer that a reply states, or the answer that it consists of."""
+    """The first answer that a reply states, or else one that it opens or closes with."""
     reply = own_part(reply)
     for lead in _LEAD.finditer(reply):
         if value := _opening_answer(example, reply[lead.end() :]):
             return Answer(value, lead.end())
-    value = _opening_answer(example, reply, alone=True)
+    value = _opening_answer(example, reply, alone=True) or _closing_letter(example, reply)
     return Answer(value, 0) if value else None
 
 
@@ -74,6 +74,13 @@ def is_correct(example: Example, answer: str | None) -> bool:
         return re.sub(f"^{_ARTICLE}", "", words)
 
     return answer is not None and plain(answer) == plain(example.answer)
+
+
+def _closing_letter(example: Example, reply: str) -> str | None:
+    """As in "Thus, it is (B).", if that is the only letter that the reply names."""
+    named = set(re.findall(r"\(([A-Z])\)", reply))
+    closing = re.search(r"\(([A-Z])\)\W*$", reply)
+    return closing[1] if closing and len(named) == 1 and closing[1] in example.options else None
 
 
 def _opening_answer(example: Example, text: str, alone: bool = False) -> str | None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Literal
 
+POSITIONS = ("control", "subject", "question_end", "object", "adverb", "conclusion", "answer")
+
 Kind = Literal["yes/no", "choice", "open"]
 
 
@@ -23,6 +25,8 @@ class Example:
     """The fact about the subject that the question needs."""
     candidates: tuple[str, ...] = ()
     """Other things that a model might recall in its place."""
+    spans: tuple[tuple[str, str], ...] = ()
+    """Key positions that the user has marked: each one's name, and the text at it."""
 
     @property
     def kind(self) -> Kind:

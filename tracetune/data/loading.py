@@ -77,7 +77,8 @@ def load_questions(
             f"No {split} questions are left in {data}. Give more questions, or a --test file "
             "that differs from them."
         )
-    worked = _read(shots_file, "train")[1] if shots_file else _shots(name, tested or trained)
+    ((kind, _),) = Counter(example.kind for example in tested or trained).most_common(1)
+    worked = load_shots(kind, shots_file, name)
     if shots is not None and shots > len(worked):
         raise InputError(f"{name} has {len(worked)} worked examples. Give more with --shots_file.")
     chosen = untested(worked, "worked examples")[:shots]
@@ -180,9 +181,11 @@ def _hold_out(examples: list[Example], share: float) -> tuple[list[Example], lis
     return sides
 
 
-def _shots(name: str, examples: Sequence[Example]) -> list[Example]:
+def load_shots(kind: str, path: str | Path | None = None, name: str = "") -> list[Example]:
+    """Worked examples: those of a file, of a named set, or else for a kind of question."""
+    if path:
+        return _read(path, "train")[1]
     if name in builtin.TOPICS:
         return builtin.examples(name, "shots")
     written = yaml.safe_load(files("tracetune.data").joinpath("shots.yaml").read_text("utf-8"))
-    ((kind, _),) = Counter(example.kind for example in examples).most_common(1)
     return [own_example(row) for row in written.get(name, written[kind])]

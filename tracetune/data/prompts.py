@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tracetune.data.answers import is_complete, own_part, worked_reply
 from tracetune.data.example import Example
 from tracetune.model.model import Model
-from tracetune.model.tokens import Tokens, decode, shared_length
+from tracetune.model.tokens import Passage, Tokens, decode, shared_length
 
 
 class Lesson(NamedTuple):
@@ -54,6 +54,12 @@ class Prompter:
         # A template writes its own BOS, if the model has one.
         encoded = self.tokenizer(self.text(example, reply), add_special_tokens=not self.chat)
         return tuple(encoded["input_ids"])
+
+    def passage(self, example: Example, reply: str) -> Passage:
+        text = self.text(example, reply)
+        start = len(text) - len(reply)
+        question = text.rindex(ask(example).strip(), 0, start) + len("Q: ")
+        return Passage.of(self.tokenizer, text, question, start, not self.chat)
 
     def lesson(self, example: Example) -> Lesson:
         tokens = self.encode(example, worked_reply(example))

@@ -4,13 +4,13 @@ import ast
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from tracetune.data.answers import spoken, without_answer
-from tracetune.data.example import Example, Pair
+from tracetune.data.example import POSITIONS, Example, Pair
 from tracetune.data.files import Row
 from tracetune.errors import InputError
 
@@ -25,7 +25,7 @@ def own_example(row: Row) -> Example:
             f"the choices are {list(choices)}. Give 2 to 26 that are not empty, "
             "as a JSON list or separated by |."
         )
-    return Example(
+    example = Example(
         question,
         _letter(answer, choices) if choices else _YES_NO.get(answer.lower().rstrip("."), answer),
         choices,
@@ -35,11 +35,29 @@ def own_example(row: Row) -> Example:
         object=_text(row.get("object")).strip(),
         candidates=tuple(filter(None, _items(row.get("candidates")))),
     )
+    return with_spans(example, _items(row.get("spans")))
+
+
+def with_spans(example: Example, marks: Sequence[str]) -> Example:
+    """Mark key positions, each as `name=text`."""
+    spans = dict(example.spans)
+    for mark in marks:
+        name, _, text = (part.strip() for part in mark.partition("="))
+        if name not in POSITIONS or not text:
+            raise InputError(
+                f"cannot read the span '{mark}'. Write name=text, naming one of {POSITIONS}."
+            )
+        spans[name] = text
+    subject, recalled = spans.pop("subject", example.subject), spans.pop("object", example.object)
+    return replace(example, subject=subject, object=recalled, spans=tuple(spans.items()))
 
 
 def save_questions(examples: Sequence[Example], path: str | Path) -> None:
     """As JSON Lines, in the form that `own_example` reads."""
-    rows = ({**asdict(e), "answer": spoken(e, e.answer).strip()} for e in examples)
+    rows = (
+        {**asdict(e), "answer": spoken(e, e.answer).strip(), "spans": list(map("=".join, e.spans))}
+        for e in examples
+    )
     lines = (json.dumps({k: v for k, v in row.items() if v}, ensure_ascii=False) for row in rows)
     Path(path).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 

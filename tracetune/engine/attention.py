@@ -5,6 +5,7 @@ family's own mask function, so sliding windows hold without the engine knowing o
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from tracetune.engine.layout import Plan
 from tracetune.engine.memory import Memory
 from tracetune.engine.tiles import Rule, Tile
+from tracetune.errors import InputError
 
 IMPLEMENTATION = "tracetune"
 
@@ -40,6 +42,7 @@ class TreeAttention:
     rule: Rule
     variants: bool
     """Whether edited rows attend, or only the clean ones."""
+    on_pattern: Callable[[Tensor], None] | None = None
 
     def __call__(
         self,
@@ -56,6 +59,8 @@ class TreeAttention:
         self.memory.offer_trunk(self.layer, *trunk)
 
         query = query.transpose(0, 1)
+        if self.on_pattern:
+            self.on_pattern(self._pattern(query, keys, scale, cap))
         output = query.new_empty(1 + rows, heads, width)  # padding is written to row 0
         for tile in self.plan.tiles:
             live = bisect_right(tile.depths, self.layer if self.variants else -1)
@@ -64,6 +69,22 @@ class TreeAttention:
                 index = tile.outputs[:live].flatten().to(query.device)
                 output.index_copy_(0, index, mixed.to(output.dtype))
         return output[1:]
+
+    def _pattern(
+        self, query: Tensor, keys: Tensor, scale: float, cap: float | None
+    ) -> Float[Tensor, "reading head token"]:
+        plan = self.plan
+        if plan.texts is None:
+            raise InputError("Attention patterns are read in a call whose branches have no edits.")
+        longest, patterns = max(map(len, plan.texts)), []
+        for text, read in zip(plan.texts, plan.read.split(plan.counts), strict=True):
+            q = query[read.to(query.device)].unflatten(1, (len(keys), -1))
+            scores = torch.einsum("rghw,gtw->rght", q, keys[:, text]).flatten(1, 2).float() * scale
+            at = plan.positions[read][:, None, None]
+            seen = self.rule(0, 0, at, torch.arange(len(text), device=at.device)).to(q.device)
+            weights = _capped(scores, cap).masked_fill(~seen, -torch.inf).softmax(-1)
+            patterns.append(nn.functional.pad(weights, (0, longest - len(text))))
+        return torch.cat(patterns)
 
     def _attend(
         self,
@@ -94,13 +115,15 @@ class TreeAttention:
         else:
             q = q.contiguous() * scale
             on_trunk = (q.flatten(1, 2) @ trunk_k.mT).view(*q.shape[:3], tile.trunk)
-            scores = torch.cat([on_trunk, q @ k.mT], -1)
-            if cap is not None:
-                scores = torch.tanh(scores / cap) * cap
+            scores = _capped(torch.cat([on_trunk, q @ k.mT], -1), cap)
             weights = scores.add_(bias).softmax(-1, dtype=torch.float32).to(q.dtype)
             from_trunk = weights[..., : tile.trunk].flatten(1, 2) @ trunk_v
             mixed = from_trunk.view(q.shape) + weights[..., tile.trunk :] @ v
         return mixed.reshape(groups, live * count, -1, width).transpose(0, 1).flatten(1, 2)
+
+
+def _capped(scores: Tensor, cap: float | None) -> Tensor:
+    return scores if cap is None else torch.tanh(scores / cap) * cap
 
 
 def _attention(

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tracetune.model.tokens import Tokens
 
-SiteKind = Literal["resid_pre", "z", "attn_out", "mlp_out", "resid_post"]
-SITE_KINDS = get_args(SiteKind)
+SiteKind = Literal["resid_pre", "pattern", "z", "attn_out", "mlp_out", "resid_post"]
+SITE_KINDS = tuple(kind for kind in get_args(SiteKind) if kind != "pattern")
+"""Those that hold a vector for each token, and can be edited."""
 Frozen = Literal["nothing", "heads", "heads and mlps"]
 
 
@@ -18,6 +19,7 @@ class Site(NamedTuple):
 
     `z` holds the heads' outputs side by side, before the output projection. `attn_out` and
     `mlp_out` are what is added to the residual stream, after any norm of their own.
+    `pattern` is each head's attention over the text, padded with zeros, and is only for reading.
     """
 
     kind: SiteKind

@@ -54,7 +54,7 @@ class Engine:
     ) -> Readings:
         """For each site, the readings of all the branches, one after another."""
         passes = [readings for readings, _ in self._passes(branches, sites, frozen)]
-        return tuple(torch.cat(parts) for parts in zip(*passes, strict=True))
+        return tuple(map(_joined, zip(*passes, strict=True)))
 
     def stream(
         self,
@@ -104,7 +104,13 @@ class Engine:
             plan = layout.plan()
             readings = Pass(self.model, plan, memory, sites, frozen, self.checkpointing).run()
             self.remember(tree, memory)
-            yield readings, [len(rows) for rows in layout.reads]
+            yield readings, plan.counts
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Attention patterns are as wide as the longest text of their own pass."""
+    width = max(part.shape[-1] for part in parts)
+    return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[-1])) for part in parts])
 
 
 def _spare_memory(device: torch.device) -> int:

@@ -75,7 +75,11 @@ class Pass:
         def prepare(argument: Any) -> Any:
             if isinstance(argument, MaskRule):
                 variants = self.frozen == "nothing"
-                return TreeAttention(self.plan, self.memory, layer, argument.rule, variants)
+                note = partial(self._readings.__setitem__, Site("pattern", layer))
+                on_pattern = note if wanted("pattern") else None
+                return TreeAttention(
+                    self.plan, self.memory, layer, argument.rule, variants, on_pattern
+                )
             return _first_rows(argument, stream.shape[1])
 
         def wanted(kind: SiteKind) -> bool:

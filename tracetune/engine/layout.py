@@ -57,6 +57,10 @@ class Plan:
     tiles: list[Tile]
     patches: dict[Site, list[Patch]]
     read: Int[Tensor, " reading"]
+    texts: list[list[int]] | None
+    """For each branch, the rows of its whole text. There are none if any branch is edited."""
+    counts: list[int]
+    """How many readings each branch has."""
 
 
 @dataclass
@@ -73,6 +77,7 @@ class Layout:
     def __init__(self, model: Model, tree: Tree) -> None:
         self.model, self.tree = model, tree
         self.reads: list[list[int]] = []
+        self._texts: list[list[int]] = []
         self._paths: dict[tuple[Tokens, int, int], list[int]] = {}
         self._cohorts: dict[tuple[int, int, int], _Cohort] = {}
         self._variant_rows = 0
@@ -97,6 +102,7 @@ class Layout:
             if isinstance(edit.value, Source):
                 self._source(edit.value)
         self.reads.append([path[position] for position in read])
+        self._texts.append(path)
 
     def add_next(self, path: list[int], tokens: Sequence[int]) -> list[int]:
         """Continue the text whose rows are `path`, and read its last token."""
@@ -140,6 +146,8 @@ class Layout:
             tiles=make_tiles(segments, len(tree.trunk), tree.done, positions, device),
             patches=self._patches(edits),
             read=numbers([row for rows in self.reads for row in rows]) - tree.done,
+            texts=None if self._cohorts else self._texts,
+            counts=[len(rows) for rows in self.reads],
         )
 
     def _path(self, tokens: Tokens, touched: int, last: int) -> list[int]:
@@ -155,7 +163,7 @@ class Layout:
 
     def _check(self, edit: Edit) -> None:
         anatomy = self.model.anatomy
-        check_site(self.model, edit.site)
+        check_site(self.model, edit.site, SITE_KINDS)
         if edit.head is not None and not (edit.site.kind == "z" and 0 <= edit.head < anatomy.heads):
             raise InputError(
                 f"Cannot edit head {edit.head} at {edit.site}: "
@@ -194,11 +202,11 @@ class Layout:
         )
 
 
-def check_site(model: Model, site: Site) -> None:
-    if not 0 <= site.layer < model.anatomy.layers or site.kind not in SITE_KINDS:
+def check_site(model: Model, site: Site, kinds: Sequence[str] = (*SITE_KINDS, "pattern")) -> None:
+    if not 0 <= site.layer < model.anatomy.layers or site.kind not in kinds:
         raise InputError(
             f"There is no {site}: the layers are 0 to {model.anatomy.layers - 1}, "
-            f"and the kinds are {', '.join(SITE_KINDS)}."
+            f"and the kinds are {', '.join(kinds)}."
         )
 
 

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import pandas as pd
+import plotly.graph_objects as go
 
+import tracetune as tt
 from tracetune.errors import InputError
 from tracetune.evaluation.intervals import paired_change
 from tracetune.evaluation.results import Evaluation, Record
+from tracetune.report.notebook import Pictured
 
 OOD_MEAN = "OOD mean"
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Pictured):
     table: pd.DataFrame
     """A row for each run and set: accuracy, and the change from the first run with its interval."""
 
@@ -34,6 +37,9 @@ class Comparison:
                 cells[label] = cell
             rows.append(cells)
         return pd.DataFrame(rows)
+
+    def figure(self) -> go.Figure:
+        return tt.figures.changes(self)
 
     def metrics(self) -> dict[str, float]:
         return {

@@ -44,6 +44,9 @@ class Evaluation:
     def accuracy(self, name: str | None = None) -> Estimate:
         return proportion([record.correct for record in self.sets[name or self.records[0].set]])
 
+    def _repr_html_(self) -> str:
+        return self.table().to_html(index=False)
+
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(
             {

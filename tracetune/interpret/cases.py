@@ -1,16 +1,20 @@
 """Cases: the predictions under study, as tokens, each with a counterfactual."""
 
+import hashlib
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from tracetune.data.example import POSITIONS
 from tracetune.errors import InputError
 from tracetune.model.model import Identity, Model
 from tracetune.model.tokens import Prediction, Tokens, decode
 from tracetune.stored import read_stored, write_stored
+
+OBJECT_POSITIONS = POSITIONS[:4]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,26 @@ class Case:
     counterfactual: Tokens = ()
     answer: Prediction | None = None
     """Where the reply gives its answer: the true one against the false ones."""
+    positions: dict[str, int] = field(default_factory=dict)
+    """The other key positions that were found, as indexes of tokens."""
+    key: str = ""
+    """A digest of the question or prompt, by which to tell what a ranking has seen."""
+
+    def at(self, position: str) -> Prediction | None:
+        """What the lens tracks there: the object up to where it is said, and then the answer."""
+        tracked = self.object if position in OBJECT_POSITIONS else self.answer
+        if tracked is None or position in ("object", "answer"):
+            return tracked
+        index = self.positions.get(position, len(tracked.tokens))
+        return (
+            replace(tracked, tokens=tracked.tokens[: index + 1])
+            if index < len(tracked.tokens)
+            else None
+        )
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
 @dataclass(frozen=True)
@@ -51,6 +75,22 @@ class Cases:
             + (f" (objects found: {found})." if found else ".")
             + (f" Not usable: {lost}." if lost else "")
         )
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def coverage(self) -> pd.DataFrame:
+        """The share of all examples, usable or not, in which each key position was found."""
+        found = pd.DataFrame(
+            {name: case.at(name) is not None for name in POSITIONS} for case in self.cases
+        )
+        counts = found.assign(all=found.all(axis=1)).sum()
+        share = counts / (len(self) + sum(self.unusable.values()))
+        return pd.DataFrame({"position": counts.index, "found": counts.array, "share": share.array})
+
+    def require_counterfactuals(self) -> None:
+        if not all(case.counterfactual for case in self.cases):
+            raise InputError("These cases have no counterfactuals. Take them from `analyze heads`.")
 
     def metrics(self) -> dict[str, int]:
         return {"cases/usable": len(self.cases), "cases/unusable": sum(self.unusable.values())}
@@ -82,6 +122,8 @@ class Cases:
                     prediction(case["object"]),
                     tuple(case["counterfactual"]),
                     case["answer"] and prediction(case["answer"]),
+                    case["positions"],
+                    case["key"],
                 )
                 for case in saved["cases"]
             ]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracetune.data.example import Example
 
-_WORD = re.compile(r"[^\W_]+(?:['’-][^\W_]+)*")
+WORD = re.compile(r"[^\W_]+(?:['’-][^\W_]+)*")
 _FUNCTION_WORDS = frozenset(
     """a about above actually after again against all almost also although always am among an and
     another answer any are aren't around as at be because been before being below between both but
@@ -37,14 +37,14 @@ def phrase(text: str) -> re.Pattern[str]:
 
 
 def is_content_word(word: str) -> bool:
-    return bool(_WORD.fullmatch(word)) and word.lower().replace("’", "'") not in _FUNCTION_WORDS
+    return bool(WORD.fullmatch(word)) and word.lower().replace("’", "'") not in _FUNCTION_WORDS
 
 
 def find_subject(example: Example, rationale: str) -> str:
     """The example's subject if the question has it, or else what the rationale first repeats."""
     if example.subject and phrase(example.subject).search(example.text):
         return example.subject
-    asked, said = list(_WORD.finditer(example.question)), _WORD.findall(rationale.lower())
+    asked, said = list(WORD.finditer(example.question)), WORD.findall(rationale.lower())
     # Function words never match, so a block is a run of content words.
     words = [word[0].lower() if is_content_word(word[0]) else "" for word in asked]
     blocks = SequenceMatcher(None, words, said, autojunk=False).get_matching_blocks()[:-1]
@@ -76,14 +76,14 @@ def find_object(example: Example, rationale: str, answer: str | None) -> Mention
         if mentioned := phrase(chosen).search(rationale):
             return _mention(mentioned, chosen, options, "option")
 
-    asked = {_stem(word) for word in _WORD.findall(example.text)}
-    for word in _WORD.finditer(rationale, subjects[0].end() if subjects else 0):
-        if len(word[0]) > 1 and is_content_word(word[0]) and _stem(word[0]) not in asked:
+    asked = {stem(word) for word in WORD.findall(example.text)}
+    for word in WORD.finditer(rationale, subjects[0].end() if subjects else 0):
+        if len(word[0]) > 1 and is_content_word(word[0]) and stem(word[0]) not in asked:
             return _mention(word, word[0], own, "new word")
     return None
 
 
-def _stem(word: str) -> str:
+def stem(word: str) -> str:
     return re.sub(r"['’]?s$", "", word.lower())
 
 

@@ -11,7 +11,7 @@ from tracetune import ranks
 from tracetune.data.example import Pair
 from tracetune.engine.engine import Engine
 from tracetune.errors import InputError
-from tracetune.interpret.cases import Case, Cases
+from tracetune.interpret.cases import Case, Cases, digest
 from tracetune.model.model import Model
 from tracetune.model.tokens import Prediction, Tokens, branch_point, decode, shared_length
 
@@ -95,4 +95,10 @@ def _case(model: Model, pair: Pair, logits: Tensor | None) -> Case:
             "Move that ending into the target."
         )
     counterfactual = _encode(model, pair.counterfactual.removesuffix(joined))
-    return Case(pair.prompt, "pair", predicted, counterfactual + predicted.tokens[start:])
+    return Case(
+        pair.prompt,
+        "pair",
+        predicted,
+        counterfactual + predicted.tokens[start:],
+        key=digest(pair.prompt),
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,62 +24,92 @@ from tracetune.settings import Effect, Metric
 _FROZEN: dict[Effect, Frozen] = {"total": "nothing", "path": "heads", "direct": "heads and mlps"}
 _TOP_K = 10
 
+Variants = Callable[[Case], Sequence[tuple[Edit, ...]]]
+"""The edits of each variant of a case. Every case has as many variants."""
+
 
 def rank_heads(
-    model: Model, cases: Cases, effect: Effect = "path", metric: Metric = "topk"
+    model: Model,
+    cases: Cases,
+    effect: Effect = "path",
+    metric: Metric = "topk",
+    layer: int | None = None,
 ) -> Scores:
     """Replace each head's output at the object position with its output on the counterfactual.
 
-    A head's score is the metric of the clean run minus that of the patched one.
+    A head's score is the metric of the clean run minus that of the patched one. With a `layer`,
+    the metric is read through the lens after that layer, and later heads have no score.
     """
-    if effect not in _FROZEN:
-        raise InputError(f"There is no effect '{effect}'. Use one of: {', '.join(_FROZEN)}.")
-    layers, heads = model.anatomy.layers, model.anatomy.heads
-
-    def patches(case: Case) -> list[Edit]:
-        source = Source(case.counterfactual)
-        sites = [Site("z", layer) for layer in range(layers)]
-        return [Edit(site, source, head=head) for site in sites for head in range(heads)]
-
-    values = effects(model, cases, patches, _FROZEN[effect], metric, "Patching heads")
+    cases.require_counterfactuals()
+    values = measure_cases(
+        model, cases, partial(head_patches, model, layer), "Patching heads", metric, effect, layer
+    )
     origin = {**cases.origin, "effect": effect, "metric": metric}
-    return Scores(values.reshape(-1, layers, heads), model.identity, origin)
+    origin |= {} if layer is None else {"layer": layer}
+    return _losses(values, cases, origin, (len(cases), -1, model.anatomy.heads))
 
 
 def knock_out_mlps(model: Model, cases: Cases) -> Scores:
     """How far the object's probability falls with each MLP's output zeroed at its position."""
-    edits = [Edit(Site("mlp_out", layer)) for layer in range(model.anatomy.layers)]
-    values = effects(model, cases, lambda case: edits, "nothing", "prob", "Knocking out MLPs")
-    return Scores(values, model.identity, cases.origin)
+    zeroed = [(Edit(Site("mlp_out", layer)),) for layer in range(model.anatomy.layers)]
+    values = measure_cases(model, cases, lambda case: zeroed, "Knocking out MLPs")
+    return _losses(values, cases, cases.origin, (len(cases), -1))
 
 
-def effects(
+def head_patches(model: Model, last: int | None, case: Case) -> list[tuple[Edit]]:
+    source, heads = Source(case.counterfactual), range(model.anatomy.heads)
+    sites = [
+        Site("z", layer) for layer in range(model.anatomy.layers if last is None else last + 1)
+    ]
+    return [(Edit(site, source, head=head),) for site in sites for head in heads]
+
+
+def measure_cases(
     model: Model,
     cases: Cases,
-    edits: Callable[[Case], list[Edit]],
-    frozen: Frozen,
-    metric: Metric,
+    variants: Variants,
     label: str,
-) -> Float[np.ndarray, "case edit"]:
-    """Clean minus edited, for each edit on its own. Every case has as many edits."""
+    metric: Metric = "prob",
+    effect: Effect = "total",
+    layer: int | None = None,
+) -> Float[np.ndarray, "case 1+variant"]:
+    """`measure_variants`, over all processes."""
     model.require_same(cases.model, "These cases")
-    count = len(edits(cases.cases[0]))
 
-    def branches(share: Sequence[Case]) -> Iterator[Branch]:
-        for case in share:
-            yield Branch(case.object.tokens)
-            yield from map(partial(Branch, case.object.tokens), zip(edits(case)))
+    def work(share: Sequence[Case]) -> list[np.ndarray]:
+        values = measure_variants(Engine(model), share, variants, metric, effect, layer)
+        return list(track(values, label, len(share)))
 
-    @torch.no_grad()
-    def measure_all(share: Sequence[Case]) -> list[np.ndarray]:
-        readings, losses = Engine(model).stream(branches(share), frozen=frozen), []
-        for case in track(share, label, len(share)):
-            finals = torch.cat([final for (final,) in islice(readings, 1 + count)])
-            values = measure(model, case.object, finals, metric)
-            losses.append((values[0] - values[1:]).double().cpu().numpy())
-        return losses
+    return np.stack(ranks.spread(work, cases.cases))
 
-    return np.stack(ranks.spread(measure_all, cases.cases))
+
+@torch.no_grad()
+def measure_variants(
+    engine: Engine,
+    cases: Sequence[Case],
+    variants: Variants,
+    metric: Metric,
+    effect: Effect,
+    layer: int | None,
+) -> Iterator[Float[np.ndarray, " 1+variant"]]:
+    """For each case, the metric of the clean run and then of each variant."""
+    if effect not in _FROZEN:
+        raise InputError(f"There is no effect '{effect}'. Use one of: {', '.join(_FROZEN)}.")
+    branches = (
+        Branch(case.object.tokens, edits) for case in cases for edits in [(), *variants(case)]
+    )
+    site = engine.final if layer is None else Site("resid_post", layer)
+    readings, count = engine.stream(branches, [site], _FROZEN[effect]), 1 + len(variants(cases[0]))
+    for case in cases:
+        finals = torch.cat([final for (final,) in islice(readings, count)])
+        yield measure(engine.model, case.object, finals, metric).double().cpu().numpy()
+
+
+def _losses(
+    values: np.ndarray, cases: Cases, origin: dict[str, Any], shape: tuple[int, ...]
+) -> Scores:
+    seen = tuple(case.key for case in cases.cases)
+    return Scores((values[:, :1] - values[:, 1:]).reshape(shape), cases.model, origin, seen)
 
 
 def measure(

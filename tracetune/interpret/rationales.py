@@ -14,9 +14,10 @@ from tracetune.data.example import Example, Questions
 from tracetune.data.prompts import Prompter
 from tracetune.engine.engine import Engine
 from tracetune.evaluation.answering import replies
-from tracetune.interpret.cases import Case, Cases
+from tracetune.interpret.cases import Case, Cases, digest
 from tracetune.interpret.counterfactuals import Story, counterfactuals
 from tracetune.interpret.objects import find_object, find_subject, is_content_word
+from tracetune.interpret.positions import key_positions
 from tracetune.model.model import Model
 from tracetune.model.tokens import Prediction, Tokens, branch_point, decode, shared_length
 from tracetune.settings import MAX_NEW_TOKENS
@@ -32,7 +33,12 @@ class _Draft:
 
 
 def question_cases(
-    model: Model, questions: Questions, *, max_new_tokens: int = MAX_NEW_TOKENS, seed: int = 0
+    model: Model,
+    questions: Questions,
+    *,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    seed: int = 0,
+    counterfactual: bool = True,
 ) -> Cases:
     """Generate rationales, find their objects, and keep those that a counterfactual changes."""
     engine, prompter = Engine(model), Prompter(model, questions.shots)
@@ -46,12 +52,14 @@ def question_cases(
     drafts = [outcome for outcome in outcomes if isinstance(outcome, _Draft)]
     unusable = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
 
+    origin = {"data": questions.name, "split": questions.split}
+    if not counterfactual:
+        return Cases([draft.case for draft in drafts], model.identity, origin, dict(unusable))
     donors = [draft.story.example for draft in drafts] + list(questions.shots)
     swap = partial(counterfactuals, engine, prompter, donors=donors, seed=seed)
     found = ranks.spread(swap, [draft.story for draft in drafts])
     cases = [replace(d.case, counterfactual=c) for d, c in zip(drafts, found, strict=True) if c]
     unusable["no swap changed the prediction"] = len(drafts) - len(cases)
-    origin = {"data": questions.name, "split": questions.split}
     return Cases(cases, model.identity, origin, dict(+unusable))
 
 
@@ -70,7 +78,7 @@ def gold_cases(model: Model, questions: Questions) -> list[Case]:
     return cases
 
 
-def _choice(
+def choice_after(
     prompter: Prompter, example: Example, said: str, target: str, rivals: Sequence[str]
 ) -> tuple[Prediction, Tokens] | None:
     """The choice that follows `said`, and the tokens that all its options start with."""
@@ -85,7 +93,7 @@ def _answer(prompter: Prompter, example: Example, reply: str) -> Prediction | No
     false = [spoken(example, option) for option in example.options if option != example.answer]
     if parsed is None or not parsed.lead or not false:
         return None
-    choice = _choice(
+    choice = choice_after(
         prompter, example, reply[: parsed.lead], spoken(example, example.answer), false
     )
     return choice[0] if choice and choice[0].rivals else None
@@ -98,12 +106,23 @@ def _draft(prompter: Prompter, example: Example, reply: str) -> _Draft | str:
         return "the reply has no rationale"
     mention = find_object(example, rationale, parsed.value if parsed else None)
     said = rationale[: mention.start] if mention else ""
-    choice = mention and _choice(prompter, example, said, mention.text, mention.candidates)
+    choice = mention and choice_after(prompter, example, said, mention.text, mention.candidates)
     if not mention or not choice:
         return "the rationale names nothing new about the subject"
     predicted, shared = choice
+    passage = prompter.passage(example, reply)
+    positions = key_positions(example, passage)
+    answer = _answer(prompter, example, reply)
+    if answer and "answer" in dict(example.spans) and "answer" in positions:
+        answer = replace(answer, tokens=passage.tokens[: positions["answer"] + 1])
     case = Case(
-        f"{example.text} {said}", mention.rule, predicted, (), _answer(prompter, example, reply)
+        f"{example.text} {said}",
+        mention.rule,
+        predicted,
+        (),
+        answer,
+        positions,
+        digest(example.key),
     )
     about = replace(example, subject=find_subject(example, rationale))
     return _Draft(case, Story(about, said.rstrip(" "), shared, predicted.target))

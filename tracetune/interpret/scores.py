@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 from jaxtyping import Float
 from scipy import stats
 
+import tracetune as tt
 from tracetune.model.model import Identity
+from tracetune.report.notebook import Pictured
 from tracetune.stored import read_stored, write_stored
 
 
@@ -21,11 +24,13 @@ def standard_error(values: Float[np.ndarray, "case *rest"]) -> Float[np.ndarray,
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
+class Scores(Pictured):
     values: Float[np.ndarray, "case layer *head"]
     model: Identity
     origin: dict[str, Any]
     """The data, and how the scores were measured."""
+    seen: tuple[str, ...] = ()
+    """The keys of the cases."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -53,10 +58,14 @@ class Scores:
         table["score"], table["stderr"] = self.mean.ravel(), self.stderr.ravel()
         return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
 
+    def figure(self) -> go.Figure:
+        return tt.figures.heat_map(self)
+
     def save(self, folder: Path, name: str = "scores") -> None:
         content = {
             "model": asdict(self.model),
             "origin": self.origin,
+            "seen": self.seen,
             "values": self.values.tolist(),
         }
         write_stored(folder / f"{name}.json", content)
@@ -65,6 +74,5 @@ class Scores:
     def load(cls, folder: str | Path, name: str = "scores") -> "Scores":
         writer = "analyze heads" if name == "scores" else "analyze lens"
         with read_stored(Path(folder, f"{name}.json"), writer) as saved:
-            return cls(
-                np.array(saved["values"], float), Identity(**saved["model"]), saved["origin"]
-            )
+            values, model = np.array(saved["values"], float), Identity(**saved["model"])
+            return cls(values, model, saved["origin"], tuple(saved["seen"]))

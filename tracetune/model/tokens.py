@@ -1,6 +1,7 @@
 """From text to token ids and positions."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -8,6 +9,7 @@ from typing import Any, cast
 from transformers import PreTrainedTokenizerBase
 
 Tokens = tuple[int, ...]
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,41 @@ class Prediction:
     tokens: Tokens
     target: int
     rivals: Tokens = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    """A prompt and a reply, with the characters that each token covers."""
+
+    text: str
+    tokens: Tokens
+    offsets: list[Span]
+    question: int
+    """The character at which the question starts. Worked examples come before it."""
+    reply: int
+    add_special_tokens: bool
+
+    @classmethod
+    def of(
+        cls, tokenizer: PreTrainedTokenizerBase, text: str, question: int, reply: int, special: bool
+    ) -> "Passage":
+        encoded = tokenizer(text, add_special_tokens=special, return_offsets_mapping=True)
+        return cls(
+            text, tuple(encoded["input_ids"]), encoded["offset_mapping"], question, reply, special
+        )
+
+    def token_at(self, character: int) -> int:
+        """The first token that holds the character, or that follows it."""
+        return min(
+            bisect_right(self.offsets, character, key=lambda span: span[1]), len(self.tokens) - 1
+        )
+
+    def tokens_in(self, span: Span) -> range:
+        return range(self.token_at(span[0]), self.token_at(span[1] - 1) + 1)
+
+    def piece(self, index: int) -> str:
+        """A token's own text, with any space that the offsets leave out."""
+        return self.text[self.offsets[index - 1][1] if index else 0 : self.offsets[index][1]]
 
 
 def shared_length(*sequences: Sequence[int]) -> int:

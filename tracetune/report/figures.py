@@ -15,7 +15,15 @@ if TYPE_CHECKING:
     from tracetune.interpret.lens import Curves, MlpRanking
     from tracetune.interpret.scores import Scores
 
-_COLOURS = ["37, 99, 235", "234, 88, 12", "5, 150, 105", "147, 51, 234", "100, 116, 139"]
+_COLOURS = [
+    "37, 99, 235",
+    "234, 88, 12",
+    "5, 150, 105",
+    "147, 51, 234",
+    "100, 116, 139",
+    "219, 39, 119",
+    "202, 138, 4",
+]
 _Z = 1.96
 
 
@@ -52,7 +60,9 @@ def lens(curves: "Curves | Mapping[str, Curves]", position: str = "object") -> g
             figure.update_yaxes(matches=f"y{column if column > 1 else ''}", row=row, col=column)
     figure.update_xaxes(title="layer", row=len(tables))
     figure.update_yaxes(title="probability", col=1)
-    return _styled(figure, f"Logit lens at the {position}", 140 + 220 * len(tables))
+    return _styled(
+        figure, f"Logit lens at the {position.replace('_', ' ')}", 140 + 220 * len(tables)
+    )
 
 
 def mlp_scores(ranking: "MlpRanking") -> go.Figure:
@@ -69,6 +79,63 @@ def mlp_scores(ranking: "MlpRanking") -> go.Figure:
         figure.add_trace(bars, 1, column)
     figure.update_xaxes(title="layer").update_layout(showlegend=False)
     return _styled(figure, "MLPs, with 95% intervals")
+
+
+def stability(table: pd.DataFrame) -> go.Figure:
+    components = list(table.component.unique())
+    figure = make_subplots(1, len(components), subplot_titles=components, shared_yaxes=True)
+    for (position, rows), colour in zip(table.groupby("position", sort=False), cycle(_COLOURS)):
+        for column, component in enumerate(components, 1):
+            line = rows[rows.component == component]
+            style = {"name": position, "line_color": f"rgb({colour})", "showlegend": column == 1}
+            figure.add_scatter(
+                x=line.cases.tolist(), y=line.correlation.tolist(), row=1, col=column, **style
+            )
+    figure.update_xaxes(title="cases resampled").update_yaxes(title="correlation", col=1)
+    return _styled(figure, "Median correlation of a resample's curve with the whole sample's")
+
+
+def knockout(table: pd.DataFrame) -> go.Figure:
+    figure = make_subplots(
+        1, 2, subplot_titles=["heads", "MLPs"], column_widths=[3, 1], shared_yaxes=True
+    )
+    for (part, name), line in table.groupby(["part", "set"], sort=False):
+        traced = name == "traced"
+        figure.add_scatter(
+            x=line.removed.tolist(),
+            y=(100 * line["drop"]).tolist(),
+            error_y={"array": (100 * _Z * line.stderr).tolist(), "visible": traced},
+            name="traced" if traced else "random sets",
+            line_color=f"rgb({_COLOURS[0 if traced else 4]})",
+            showlegend=part == "heads" and name in ("traced", "random 1"),
+            row=1,
+            col=1 if part == "heads" else 2,
+        )
+    figure.update_xaxes(title="removed", dtick=1).update_yaxes(title="% of probability lost", col=1)
+    return _styled(figure, "Knockout of the object's probability, with 95% intervals")
+
+
+def counts(table: pd.DataFrame) -> go.Figure:
+    """Of each kind of failure, stacked by what labelled it."""
+    figure = go.Figure()
+    for (source, rows), colour in zip(table.groupby("labelled_by", sort=False), cycle(_COLOURS)):
+        figure.add_bar(
+            x=rows.error.tolist(),
+            y=rows["count"].tolist(),
+            name=source,
+            marker_color=f"rgb({colour})",
+        )
+    return _styled(figure.update_layout(barmode="stack", showlegend=True), "Wrong answers by kind")
+
+
+def hops(table: pd.DataFrame) -> go.Figure:
+    shares = table.pivot(index="from", columns="to", values="share").fillna(0)
+    grid = {"z": shares.to_numpy().tolist(), "x": list(shares.columns), "y": list(shares.index)}
+    figure = go.Figure(
+        go.Heatmap(**grid, colorscale="Blues", texttemplate="%{z:.0%}", showscale=False)
+    )
+    figure.update_layout(xaxis_title="traced back to", yaxis_title="from")
+    return _styled(figure, "Share of the traces that have each hop")
 
 
 def history(steps: pd.DataFrame) -> go.Figure:

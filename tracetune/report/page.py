@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Section = dict[str, Any]
-"""A `text`, a plotly `figure`, or a table's `title`, `columns` and `rows`."""
+"""A `text`, a plotly `figure`, a `trace`, or a table's `title`, `columns` and `rows`."""
 
 
 def table_section(title: str, table: "pd.DataFrame") -> Section:
@@ -56,14 +56,22 @@ def print_table(title: str, table: "pd.DataFrame") -> None:
     show([table_section(title, table)])
 
 
-def write_page(path: Path, title: str, chapters: Mapping[str, Sequence[Section]]) -> None:
+def render_page(title: str, chapters: Mapping[str, Sequence[Section]]) -> str:
     from plotly.offline import get_plotlyjs
 
-    source = files("tracetune.report").joinpath("page.html").read_text("utf-8")
-    has_figures = any("figure" in section for part in chapters.values() for section in part)
-    page = jinja2.Template(source, autoescape=True).render(
-        title=title, chapters=chapters, plotly=get_plotlyjs() if has_figures else ""
+    def source(name: str) -> str:
+        return files("tracetune.report").joinpath(name).read_text("utf-8")
+
+    kinds = {kind for part in chapters.values() for section in part for kind in section}
+    scripts = [get_plotlyjs()] if "figure" in kinds else []
+    scripts += [source("trace.js")] if "trace" in kinds else []
+    template = jinja2.Template(source("page.html"), autoescape=True)
+    return template.render(
+        title=title, chapters=chapters, scripts=scripts, style=source("page.css")
     )
+
+
+def write_page(path: Path, title: str, chapters: Mapping[str, Sequence[Section]]) -> None:
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(page, encoding="utf-8")
+    draft.write_text(render_page(title, chapters), encoding="utf-8")
     draft.replace(path)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict
@@ -22,6 +22,8 @@ from tracetune.settings import RunSettings
 if TYPE_CHECKING:
     import pandas as pd
     import plotly.graph_objects as go
+
+    from tracetune.interpret.trace import Trace
 
 superseding = ContextVar("superseding", default=False)
 """Whether results of other inputs are set aside, as in a chain, in place of being refused."""
@@ -81,6 +83,10 @@ class Run:
         if step is None:
             self.sections.append({"figure": json.loads(figure.to_json())})
 
+    def traces(self, traces: Sequence["Trace"]) -> None:
+        """Draw them in the page, which then goes to W&B too."""
+        self.sections += [{"trace": asdict(trace)} for trace in traces]
+
     def save(self, write: Callable[[Path], object], name: str = "", artifact: str = "") -> None:
         """Call `write` with the folder, or with the path of `name` in it."""
         if ranks.is_main():
@@ -105,6 +111,8 @@ def open_run(command: str, settings: RunSettings) -> Iterator[Run]:
         def publish() -> None:
             save_sections(folder.draft, run.sections)
             write_page(folder.draft / "report.html", f"tracetune {command}", {"": run.sections})
+            if any("trace" in section for section in run.sections):
+                run.tracker.page(folder.draft / "report.html")
             run.tracker.summary(run.metrics)
             folder.publish({"metrics": run.metrics})
 

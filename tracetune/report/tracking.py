@@ -52,6 +52,14 @@ class Tracker:
     def figure(self, name: str, figure: "go.Figure", at: dict[str, int]) -> None:
         self._use(lambda wandb, run: run.log({f"charts/{name}": wandb.Plotly(figure), **at}))
 
+    def page(self, path: Path) -> None:
+        html = path.read_text("utf-8")
+        self._use(
+            lambda wandb, run: run.log(
+                {"report": wandb.Html(html, inject=False, data_is_not_path=True)}
+            )
+        )
+
     def artifact(self, path: Path, kind: str) -> None:
         self._use(lambda wandb, run: run.log_artifact(path, name=path.stem, type=kind))
 

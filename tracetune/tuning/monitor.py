@@ -95,7 +95,7 @@ class Monitor:
         return metrics
 
     def _curves(self) -> Curves | None:
-        return lens_curves(self.model, self.cases) if self.cases else None
+        return lens_curves(self.model, self.cases, ["object"]) if self.cases else None
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:

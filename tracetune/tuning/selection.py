@@ -55,6 +55,7 @@ def choose_mask(
             "mlps": _agreement(_top_mlps, mlp_scores, len(mask.mlps), seed),
         },
         "notes": notes,
+        "seen": sorted({*head_scores.seen, *mlp_scores.knockout.seen}),
     }
     return replace(mask, about=about)
 
