@@ -129,6 +129,12 @@ def test_a_conclusion_is_flipped_to_change_an_answer(reply, flipped):
     )
 
 
+def test_a_swap_leaves_the_chat_template_alone():
+    template = "<|im_end|>\n<|im_start|>assistant\n"
+    variants = list(swaps(f"Is it red?{template}It", 10 + len(template), "is", "", template))
+    assert variants == [f"Is it stone?{template}It"]
+
+
 def test_the_command_writes_a_trace_and_logs_its_page(tmp_path):
     prompt = ["--model", "openai-community/gpt2", "--prompt", "When Tom and Ann met, Ann waved at"]
     assert tracetune("analyze", "backtrace", *prompt, "--out", tmp_path) == 0

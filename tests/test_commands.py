@@ -132,6 +132,11 @@ def test_flags_override_a_config_and_printing_it_gives_the_same_settings(here, c
     assert parse_settings("train ssft", ["--config", "printed.yaml"]) == settings
 
 
+@pytest.mark.parametrize("text", ["no", "Q: why?", "1e3", "[a]", " two  spaces "])
+def test_a_prompt_stays_text(text):
+    assert parse_settings("analyze backtrace", ["--model", "m", "--prompt", text]).prompt == text
+
+
 def test_help_imports_no_torch():
     program = f"""
 import contextlib, sys

@@ -57,6 +57,14 @@ def test_a_file_as_a_spreadsheet_saves_it(tmp_path):
     assert tt.load_questions(write(tmp_path, text)).examples == EXAMPLES
 
 
+def test_a_file_as_a_person_types_it(tmp_path):
+    text = (
+        'question, answer, choices, subject\n"Is\xa0Zürich, Switzerland cold?", Yes., , Zürich\n'
+        "Which is wet?, Water., \"['sand', 'water']\"\nWhat is 6 × 7?, 042, , NA"
+    )
+    assert tt.load_questions(write(tmp_path, text)).examples == EXAMPLES
+
+
 def test_a_pair_keeps_its_spaces(tmp_path):
     path = write(tmp_path, "prompt,counterfactual,target\nA is ,B is, x\n")
     assert tt.holds_pairs(path)
@@ -72,6 +80,8 @@ def test_a_pair_keeps_its_spaces(tmp_path):
         ("q.csv", 'question,answer,choices\nWhich?,x,"x, y"\n', "separated by |"),
         ("q.csv", "question,answer,choices\nWhich?,x,['x' 'y']\n", "Give 2 to 26"),
         ("q.csv", "question,answer\nOne?,1\nTwo?,0\n", "all 0 or 1"),
+        ("q.csv", "question,answer,options\nOne?,A,x|y\nTwo?,B,x|y\n", "no `choices`"),
+        ("q.tsv", 'question\tanswer\n"One?\tyes\nTwo?\tno\n', "Check its quotes"),
         ("q.csv", "question,answer\nOne, two?,yes\n", "line 2 has 3 cells"),
         ("q.csv", 'question,answer\n"One?,yes\nTwo?,no\n', "Check its quotes"),
         ("q.csv", "question,answer\nOne?,yes\nTwo?,\n", "line 3: it has no `answer`"),

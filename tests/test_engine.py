@@ -80,9 +80,8 @@ def test_a_prefix_is_computed_once_across_passes_and_calls():
     model.blocks[0].mlp.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
     texts = tiny.texts(*[5] * 8, prefix=100)
     engine = Engine(model, rows=108)
-    with torch.no_grad():
-        engine.run(map(Branch, texts[:4]))
-        engine.run(map(Branch, texts[4:]))
+    engine.run(map(Branch, texts[:4]))
+    engine.run(map(Branch, texts[4:]))
     assert len(rows) == 3
     assert sum(rows) == 100 + 8 * 5
 

@@ -109,7 +109,7 @@ main()
     command = ["train", "ssft", "--config", job / "job.yaml", "--out", tmp_path]
     finish(start(sys.executable, "-c", program, *command), -signal.SIGKILL)
     assert tracetune(*command, "--lr", 0.5) == 2
-    assert tracetune(*command) == 0
+    assert tracetune(*command, "--overwrite") == 0
     assert_close(adapter(tmp_path), adapter(job / "alone"), atol=1e-6, rtol=0)
 
     # It had logged to step 6, and went on from step 4.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar
 
 from tracetune.errors import InputError, UpToDate
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_PATIENCE = timedelta(hours=3)
+"""One process may wait long for another's share, or for the main one to save a whole model."""
 _in_step = ContextVar("in_step", default=False)
 
 
@@ -34,7 +37,7 @@ def state() -> "PartialState":
     import torch
     from accelerate import PartialState
 
-    return PartialState(cpu=not torch.accelerator.is_available())
+    return PartialState(cpu=not torch.accelerator.is_available(), timeout=_PATIENCE)
 
 
 def gather(results: list[Result]) -> list[Result]:
@@ -54,7 +57,7 @@ def spread(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
     if _in_step.get():
         return work(items)
     share = items[len(items) * index() // count() : len(items) * (index() + 1) // count()]
-    return gather(work(share) if share else [])
+    return _together(lambda: work(share) if share else [])
 
 
 @contextmanager
@@ -68,15 +71,21 @@ def in_step() -> Iterator[None]:
 
 
 def on_main(work: Callable[[], Result]) -> Result:
-    """Once all are here, the main process does the work, and all get its result or its refusal."""
-    outcomes: list[Result | Exception] = []
+    """Once all are here, the main process does the work, and all get its result."""
     gather([])
-    if is_main():
-        try:
-            outcomes.append(work())
-        except (InputError, UpToDate) as refusal:
-            outcomes.append(refusal)
-    (outcome,) = gather(outcomes)
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    return _together(lambda: [work()] if is_main() else [])[0]
+
+
+def _together(work: Callable[[], list[Result]]) -> list[Result]:
+    """`gather(work())`. If one process refuses, all do, and the main one can say why."""
+    outcome: list[Result] | Exception
+    try:
+        outcome = work()
+    except (InputError, UpToDate) as refusal:
+        outcome = refusal
+    results = []
+    for part in gather([outcome]):
+        if isinstance(part, Exception):
+            raise part
+        results += part
+    return results

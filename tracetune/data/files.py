@@ -89,7 +89,11 @@ def _csv(path: Path) -> Iterator[tuple[str, Any]]:
     if not "".join(lines).strip():
         return
     start, separator, header = _header(lines, path)
-    reader = csv.reader(lines[start + 1 :], delimiter=separator, strict=separator != "\t")
+    # A space at the start of a cell is the user's, unless the header has one after each separator.
+    spaced = lines[start].count(f"{separator} ") == lines[start].count(separator)
+    reader = csv.reader(
+        lines[start + 1 :], delimiter=separator, skipinitialspace=spaced, strict=True
+    )
     try:
         for cells in reader:
             place = f"line {start + 1 + reader.line_num}"

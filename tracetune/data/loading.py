@@ -135,9 +135,11 @@ def _read_file(path: Path) -> tuple[str, list[Example]]:
     benchmark = recognise(_first(rows))
     if benchmark is None:
         examples = _convert(rows, own_example)
-        if {example.answer for example in examples} == {"0", "1"}:
+        answers = {example.answer.upper() for example in examples if example.kind == "open"}
+        if len(answers) > 1 and (answers == {"0", "1"} or answers <= set("ABCDE")):
             raise InputError(
-                f"The answers in {path} are all 0 or 1. Write no and yes, or add choices."
+                f"The answers in {path} are all {' or '.join(sorted(answers))}, and it has no "
+                "`choices` for them. Add that column, or write the answers out, as yes and no."
             )
         return path.stem, examples
     if benchmark.name == "socialiqa" and "label" not in _first(rows):

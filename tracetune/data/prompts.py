@@ -58,7 +58,8 @@ class Prompter:
     def passage(self, example: Example, reply: str) -> Passage:
         text = self.text(example, reply)
         start = len(text) - len(reply)
-        question = text.rindex(ask(example).strip(), 0, start) + len("Q: ")
+        asked = text.rindex(ask(example), 0, start)
+        question = (asked + len("Q: "), asked + len(ask(example)))
         return Passage.of(self.tokenizer, text, question, start, not self.chat)
 
     def lesson(self, example: Example) -> Lesson:

@@ -18,6 +18,9 @@ _YES_NO = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 
 
 def own_example(row: Row) -> Example:
+    row = {
+        k: v.replace("\N{NO-BREAK SPACE}", " ") if isinstance(v, str) else v for k, v in row.items()
+    }
     question, answer = _required(row, "question").strip(), _required(row, "answer").strip()
     choices = _items(row.get("choices"))
     if choices and not (2 <= len(choices) <= len(ascii_uppercase) and all(choices)):
@@ -101,7 +104,7 @@ def _letter(answer: str, choices: tuple[str, ...]) -> str:
     letters = ascii_uppercase[: len(choices)]
     by_text = [
         letter
-        for same in (str, str.casefold)
+        for same in (str, lambda text: text.casefold().rstrip("."))
         for letter, choice in zip(letters, choices, strict=True)
         if same(choice) == same(answer)
     ]

@@ -27,7 +27,7 @@ class Engine:
     """Computes each distinct prefix once, within a call and from one call to the next.
 
     It keeps the last shared prefix's keys and values, so make a new engine after the weights
-    change. With gradients enabled it keeps nothing, and the prefix's gradient flows.
+    change. While weights get gradients it keeps nothing, and the prefix's gradient flows.
     """
 
     def __init__(
@@ -78,15 +78,19 @@ class Engine:
 
     def start(self, blocks: int) -> tuple[Tree, dict[int, KeysValues]]:
         """A tree that holds the remembered prefix, if that can serve a pass of so many blocks."""
-        if torch.is_grad_enabled() or len(self._prefix) < blocks:
+        if self._training() or len(self._prefix) < blocks:
             return Tree(), {}
         return Tree(self._prefix_tokens), self._prefix
 
     def remember(self, tree: Tree, memory: Memory) -> None:
         """Keep the trunk of the pass that has just run."""
-        if memory.trunk:
+        if memory.trunk and not self._training():
             self._prefix_tokens = [tree.tokens[row] for row in tree.trunk]
             self._prefix = dict(memory.trunk)
+
+    def _training(self) -> bool:
+        weights = self.model.network.parameters()
+        return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
 
     def _passes(
         self, branches: Iterable[Branch], sites: Sequence[Site] | None, frozen: Frozen

@@ -22,8 +22,7 @@ class Memory:
         return torch.cat([old_keys, keys], 1), torch.cat([old_values, values], 1)
 
     def offer_trunk(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        if not torch.is_grad_enabled():
-            self.trunk[layer] = keys, values
+        self.trunk[layer] = keys.detach(), values.detach()
 
 
 class Pool(Memory):

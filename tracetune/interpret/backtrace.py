@@ -1,7 +1,7 @@
 """Back-tracing: from a token of a reply, hop by hop, to the question."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -48,7 +48,7 @@ class Tracer:
                 )
             whole = decode(tokenizer, [*tokens, int(logits.argmax())])
             reply = whole[len(decode(tokenizer, tokens)) :]
-        passage = Passage.of(tokenizer, prompt + reply, 0, len(prompt), True)
+        passage = Passage.of(tokenizer, prompt + reply, (0, len(prompt)), len(prompt), True)
         asked = passage.token_at(len(prompt))
         kinds = ["question" if at < asked else "rationale" for at in range(len(passage.tokens))]
         return self._trace(passage, kinds, "", len(passage.tokens) - 1)
@@ -153,7 +153,7 @@ def _word_start(passage: Passage, reply: int, token: int) -> int:
     return token
 
 
-def _by_word(hop: Hop, word_start: "partial[int]", first: int) -> list[Link]:
+def _by_word(hop: Hop, word_start: Callable[[int], int], first: int) -> list[Link]:
     weights: dict[int, float] = {}
     for link in hop.links:
         token = word_start(first + link.token) - first

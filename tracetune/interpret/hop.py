@@ -74,9 +74,11 @@ class Hopper:
         before = passage.text[passage.question : passage.offsets[goal.token - 1][1]]
         word = WORD.match(passage.text[passage.question + len(before) :].lstrip())
         said = word[0] if word else passage.piece(goal.token)
-        texts = list(
-            islice(swaps(before, passage.reply - passage.question, said, self.subject), _SWAPS)
+        reply, template = (
+            passage.reply - passage.question,
+            passage.text[passage.asked : passage.reply],
         )
+        texts = list(islice(swaps(before, reply, said, self.subject, template), _SWAPS))
 
         # One pass reads the clean text and every swap, just before the token and at it.
         sites = [

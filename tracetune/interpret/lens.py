@@ -146,7 +146,7 @@ def project(
     weights = logits.sub_(logits.amax(-1, keepdim=True)).exp_()
     tracked = weights[:, [prediction.target, *prediction.rivals]] / weights.sum(-1, keepdim=True)
     curves = torch.stack([tracked[:, 0], tracked[:, 1:].mean(-1)], -1)
-    return curves.view(len(COMPONENTS), -1, 2).double().cpu().numpy()
+    return curves.view(len(COMPONENTS), -1, 2).cpu().double().numpy()
 
 
 def rank_mlps(model: Model, cases: Cases, curves: Curves | None = None) -> MlpRanking:

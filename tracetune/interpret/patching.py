@@ -102,7 +102,7 @@ def measure_variants(
     readings, count = engine.stream(branches, [site], _FROZEN[effect]), 1 + len(variants(cases[0]))
     for case in cases:
         finals = torch.cat([final for (final,) in islice(readings, count)])
-        yield measure(engine.model, case.object, finals, metric).double().cpu().numpy()
+        yield measure(engine.model, case.object, finals, metric).cpu().double().numpy()
 
 
 def _losses(

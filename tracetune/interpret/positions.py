@@ -4,7 +4,6 @@ import re
 
 from tracetune.data.answers import parse_answer, reasoning
 from tracetune.data.example import Example
-from tracetune.data.prompts import ask
 from tracetune.interpret.objects import WORD, find_object, find_subject, is_content_word, phrase
 from tracetune.model.tokens import Passage, Span
 
@@ -59,7 +58,7 @@ def key_positions(example: Example, passage: Passage) -> dict[str, int]:
 
 def token_kinds(example: Example, passage: Passage) -> list[str]:
     """What part each token plays. Every mention of the subject counts as the subject."""
-    spans, asked = key_spans(example, passage), passage.question - len("Q: ") + len(ask(example))
+    spans, asked = key_spans(example, passage), passage.asked
     parts = [
         ("question", (passage.question, asked)),
         ("question_end", (asked, passage.reply)),

@@ -18,13 +18,16 @@ Reply with JSON only, as {{"text": "..."}}.
 {text}"""
 
 
-def swaps(text: str, reply: int, word: str, subject: str) -> Iterator[str]:
+def swaps(text: str, reply: int, word: str, subject: str, template: str = "") -> Iterator[str]:
     """Variants of `text` that may not lead to `word`, the likeliest first.
 
-    The reply starts at the character `reply`. Each variant changes one thing wherever it occurs.
+    The reply starts at the character `reply`. Each variant changes one thing wherever it occurs,
+    and never a word of the `template`.
     """
-    said = [match[0] for match in WORD.finditer(text) if is_content_word(match[0])]
-    things = dict.fromkeys(filter(None, [word if word in said else "", subject, *said[::-1]]))
+    fixed = {"Choices", *WORD.findall(template)}
+    said = [found for found in WORD.findall(text) if is_content_word(found) and found not in fixed]
+    words = [found for found in reversed(said) if len(found) > 1 or found.isdigit()]
+    things = dict.fromkeys(filter(None, [word if word in words else "", subject, *words]))
     replaced = (_replaced(text, thing, turn) for turn, thing in enumerate(things))
     first = [next(replaced, text)]
     return (variant for variant in chain(first, _flipped(text, reply), replaced) if variant != text)

@@ -83,7 +83,8 @@ class Model:
             logits = head(normed)[..., tokens].float()
         else:
             bias = None if head.bias is None else head.bias[tokens].float()
-            logits = nn.functional.linear(normed.float(), head.weight[tokens].float(), bias)
+            weight = head.weight[tokens].float()
+            logits = nn.functional.linear(normed.to(weight), weight, bias)
         cap = getattr(self.network.config.get_text_config(), "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits
 

@@ -30,17 +30,23 @@ class Passage:
     offsets: list[Span]
     question: int
     """The character at which the question starts. Worked examples come before it."""
+    asked: int
+    """Where it ends, with its choices. What lies between here and the reply is the template's."""
     reply: int
     add_special_tokens: bool
 
     @classmethod
     def of(
-        cls, tokenizer: PreTrainedTokenizerBase, text: str, question: int, reply: int, special: bool
+        cls,
+        tokenizer: PreTrainedTokenizerBase,
+        text: str,
+        question: Span,
+        reply: int,
+        special: bool,
     ) -> "Passage":
         encoded = tokenizer(text, add_special_tokens=special, return_offsets_mapping=True)
-        return cls(
-            text, tuple(encoded["input_ids"]), encoded["offset_mapping"], question, reply, special
-        )
+        tokens, offsets = tuple(encoded["input_ids"]), encoded["offset_mapping"]
+        return cls(text, tokens, offsets, *question, reply, special)
 
     def token_at(self, character: int) -> int:
         """The first token that holds the character, or that follows it."""

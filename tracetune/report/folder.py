@@ -41,7 +41,7 @@ class RunFolder:
             if finished["inputs"] != inputs and not supersede:
                 raise self._occupied("a finished run", finished, inputs)
         resumable = any(self.checkpoints.glob("step-*"))
-        if started and started["inputs"] == inputs and (finished or not overwrite):
+        if started and started["inputs"] == inputs:
             return
         if started and resumable and not overwrite:
             if not supersede:
@@ -85,7 +85,7 @@ class RunFolder:
         incidental, paths = self.settings.marked(INCIDENTAL), self.settings.marked(PATH)
         inputs = {k: v for k, v in asdict(self.settings).items() if k not in incidental}
         for name, value in paths.items():
-            names = [value] if isinstance(value, str) else value or []
+            names = filter(None, [value] if isinstance(value, str) else value or [])
             inputs[name] = [_fingerprint(Path(n)) if Path(n).exists() else n for n in names]
         return json.loads(json.dumps({"command": self.command, **inputs}))
 

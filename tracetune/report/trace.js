@@ -52,10 +52,11 @@ function drawTrace(root, trace) {
   const tokens = trace.tokens.map((text, index) => {
     const token = element("span", { class: "token", "data-index": index }, text.replaceAll("\n", " "));
     token.classList.toggle("asked", index < trace.reply);
+    token.classList.toggle("template", trace.kinds[index] === "question_end" && text.trim().length > 1);
     if (!reached.has(index)) return token;
     token.classList.add("reached");
     token.setAttribute("role", "button");
-    if (!["question", "rationale"].includes(trace.kinds[index])) token.dataset.kind = trace.kinds[index];
+    if (!["question", "rationale"].includes(trace.kinds[index])) token.dataset.kind = trace.kinds[index].replace("_", " ");
     return clickable(token, () => select(index));
   });
   const passage = element("div", { class: "passage" }, ...tokens.slice(0, trace.reply));
@@ -115,8 +116,8 @@ function drawTrace(root, trace) {
       return details.replaceChildren(say(`The trace ends here: ${why}.`));
     }
     const where = current.layer === null ? "in the logits" : `in the lens after layer ${current.layer}`;
-    const charts = Object.entries(current.curves).map(([name, points]) =>
-      curveChart(name, points, [current.target, current.rival]),
+    const charts = ["residual", "attention", "mlp"].map((name) =>
+      curveChart(name, current.curves[name], [current.target, current.rival]),
     );
     details.replaceChildren(
       element("h3", {}, `“${current.target.trim()}” ${where}`),

@@ -69,7 +69,7 @@ class Checkpoints:
             if saved["backend"] != self.state.name:
                 raise InputError(
                     f"{folder} is for {saved['backend']} training, and this is {self.state.name}. "
-                    "Launch as before, or start again with --overwrite."
+                    f"Launch as before, or delete {self.folder} to start again."
                 )
         try:
             self.state.load(folder)
