@@ -66,4 +66,4 @@ def trace_prompt(tracer: "tt.Tracer", settings: Settings) -> "tt.Trace":
 
 
 if __name__ == "__main__":
-    tt.launch(__file__)
+    tt.launch(__name__)

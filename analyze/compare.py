@@ -25,4 +25,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    tt.launch(__file__)
+    tt.launch(__name__)

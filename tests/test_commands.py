@@ -5,10 +5,11 @@ import sys
 import pandas as pd
 import pytest
 import tiny
+import yaml
 from cli import ROOT, finish, start, tracetune, write_questions
 
 import tracetune as tt
-from tracetune.commands import COMMANDS, parse_settings
+from tracetune.commands import COMMANDS, parse_settings, script
 from tracetune.report.run import locked
 from tracetune.settings import RunSettings
 
@@ -120,7 +121,7 @@ def test_flags_override_a_config_and_printing_it_gives_the_same_settings(here, c
     (here / "base.yaml").write_text("model: model\ndata: countries\nlr: 1e-4\nood: animals\n")
     (here / "mine.yaml").write_text("extends: base.yaml\nepochs: 5\n")
     flags = ["--epochs", "7", "--config", "mine.yaml", "--merge"]
-    settings = parse_settings("train ssft", flags)
+    settings = parse_settings(script("train ssft"), flags)
     assert (settings.lr, settings.epochs, settings.ood, settings.merge) == (
         1e-4,
         7,
@@ -129,12 +130,15 @@ def test_flags_override_a_config_and_printing_it_gives_the_same_settings(here, c
     )
     assert tracetune("train", "ssft", *flags, "--print_config") == 0
     (here / "printed.yaml").write_text(capsys.readouterr().out)
-    assert parse_settings("train ssft", ["--config", "printed.yaml"]) == settings
+    assert parse_settings(script("train ssft"), ["--config", "printed.yaml"]) == settings
 
 
 @pytest.mark.parametrize("text", ["no", "Q: why?", "1e3", "[a]", " two  spaces "])
 def test_a_prompt_stays_text(text):
-    assert parse_settings("analyze backtrace", ["--model", "m", "--prompt", text]).prompt == text
+    assert (
+        parse_settings(script("analyze backtrace"), ["--model", "m", "--prompt", text]).prompt
+        == text
+    )
 
 
 def test_help_imports_no_torch():
@@ -151,6 +155,32 @@ assert "torch" not in sys.modules
     )
 
 
-def test_a_script_runs_by_its_path():
-    output = finish(start(sys.executable, ROOT / "analyze" / "heads.py", "--model", "x"), status=2)
-    assert "data" in output and "Traceback" not in output
+def test_a_script_runs_by_its_path_also_when_copied_and_changed(here):
+    source = (ROOT / "analyze" / "heads.py").read_text()
+    (here / "mine.py").write_text(source.replace('= "path"', '= "direct"'))
+    assert "usage: tracetune analyze heads" in finish(
+        start(sys.executable, ROOT / "analyze" / "heads.py", "--help")
+    )
+    assert "effect: direct" in finish(
+        start(sys.executable, "mine.py", *HEADS[2:], "--print_config")
+    )
+
+
+def test_a_chains_flags_override_its_stages_and_a_stages_flags_override_those(here, capsys):
+    (here / "more.yaml").write_text("shots: 1")
+    flags = [
+        "--limit",
+        5,
+        "--train.limit",
+        9,
+        "--adapter",
+        "mine",
+        "--ood",
+        "--config",
+        "more.yaml",
+    ]
+    assert tracetune("run", "quickstart", *flags, "--print_config") == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert [config["stages"][stage]["limit"] for stage in ("heads", "train")] == ["5", "9"]
+    assert config["stages"]["after"]["adapter"] == "stage:train/adapter"
+    assert (config["ood"], config["shots"], config["data"]) == ([], 1, "countries")

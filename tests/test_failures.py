@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import oracles
 import pytest
+import tiny
+from cli import tracetune
 
 import tracetune as tt
 from tracetune.data.prompts import Prompter
@@ -55,6 +57,31 @@ def test_the_assistant_must_change_a_text_to_give_a_counterfactual(scripted, tmp
     url, replies, _ = scripted
     replies += [(200, '{"text": "Peru is in"}'), (200, '{"text": "Mali is in"}')]
     assert ask_for_swap(tt.Assistant(url, "any", tmp_path), "Peru is in", "South") == "Mali is in"
+
+
+def test_a_model_that_never_answers_has_only_unclassified_failures_and_no_traces(
+    tmp_path, wandb_off
+):
+    flags = ["--model", tiny.save(tmp_path / "model"), "--data", "animals", "--limit", 2]
+    for command in ("failures", "backtrace"):
+        assert (
+            tracetune(
+                "analyze", command, *flags, "--max_new_tokens", 2, "--out", tmp_path / command
+            )
+            == 0
+        )
+    assert (tmp_path / "failures" / "counts.csv").read_text().split()[1] == "unclassified,nothing,2"
+    assert (tmp_path / "backtrace" / "hops.csv").read_text() == "from,to,traces,share\n"
+
+
+def test_a_model_with_no_wrong_answer_has_an_empty_table(smol):
+    asked = tt.load_questions("countries", limit=1)
+    said = tt.evaluate(smol, asked).records[0].prediction
+    failures = tt.explain_failures(
+        smol, replace(asked, examples=(replace(asked.examples[0], answer=said),))
+    )
+    assert (failures.describe(), failures.metrics()) == ("0 of 1 answers are wrong.", {})
+    assert not failures.figure().data
 
 
 def test_a_reference_error_gives_the_right_objects_rank_and_where_it_lost(smol):

@@ -134,20 +134,30 @@ def test_sigterm_saves_a_checkpoint_and_stops(job, tmp_path):
 @pytest.mark.parametrize("method", ["ssft", "sft"])
 def test_zero3_in_bfloat16_saves_float32_updates(job, method, tmp_path):
     flags = ["--dtype", "bfloat16", "--lr", 1e-5, "--epochs", 1, "--method", method, "--merge"]
+    flags += ["--model", gemma := tiny.save(tmp_path / "model", "gemma2")]
     finish(launch("zero3", SCRIPT, "--config", job / "job.yaml", "--out", tmp_path, *flags))
-    name, base = "model.layers.1.mlp.down_proj.weight", tiny.network()
-    tuned = tt.load_model(job / "model", tmp_path / "adapter").network.get_parameter(name)
+    name, base = "model.layers.1.mlp.down_proj.weight", tiny.network("gemma2")
+    tuned = tt.load_model(gemma, tmp_path / "adapter").network.get_parameter(name)
     before = base.get_parameter(name)
     update = tuned - (before.bfloat16() if method == "sft" else before)
     assert 2e-6 < update.abs().median() < 4e-5
-    assert tt.load_model(tmp_path / "merged").identity.family == "llama"
+    assert tt.load_model(tmp_path / "merged").identity.family == "gemma2"
 
 
 def test_a_chain_on_two_processes_splits_its_examples_and_loses_none(job, tmp_path):
     (tmp_path / "pairs.tsv").write_text(
         "prompt\tcounterfactual\nIs it\tSo\nA river\tThe\nMay\tJune\n"
     )
-    flags = ["--model", job / "model", "--data", job / "test.jsonl", "--hold_out", 0, "--shots", 1]
+    flags = [
+        "--model",
+        tiny.save(tmp_path / "model", "gpt2"),
+        "--data",
+        job / "test.jsonl",
+        "--hold_out",
+        0,
+        "--shots",
+        1,
+    ]
     flags += ["--max_new_tokens", 4, "--heads.data", tmp_path / "pairs.tsv", "--mask.heads", 3]
     assert tracetune("run", *flags, "--out", tmp_path / "one") == 0
     finish(launch("zero3", "-m", "tracetune", "run", *flags, "--out", tmp_path / "two"))
@@ -162,3 +172,4 @@ def test_a_chain_on_two_processes_splits_its_examples_and_loses_none(job, tmp_pa
         rtol=0,
     )
     assert tt.Mask.load(two / "mask") == tt.Mask.load(one / "mask")
+    assert_close(adapter(two / "train"), adapter(one / "train"), atol=2e-5, rtol=0)

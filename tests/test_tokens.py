@@ -41,6 +41,17 @@ def test_a_lesson_is_the_rationale_the_answer_and_the_stop(chat, stop):
     assert taught.strip() == f"It has the Seine. So the answer is yes.{stop}"
 
 
+def test_a_lesson_keeps_the_space_that_a_template_puts_before_a_reply():
+    model = tiny.model()
+    model.tokenizer.chat_template = (
+        "{% for m in messages %}{{ '[Q] ' + m.content + ' [/Q]' if m.role == 'user' "
+        "else ' ' + m.content + eos_token }}{% endfor %}"
+    )
+    turns = conversation([QUESTION], QUESTION)[:2]
+    expected = model.tokenizer.apply_chat_template(turns)["input_ids"]
+    assert list(Prompter(model).lesson(QUESTION).tokens) == expected
+
+
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 @pytest.mark.parametrize("month", calendar.month_name[1:])
 def test_an_answer_is_encoded_with_its_prompt_and_is_never_a_bare_space(kind, month):

@@ -2,13 +2,14 @@
 
 usage: tracetune run [NAME_OR_FILE] [--config FILE] [--print_config] [--SETTING VALUE ...]
 
-A setting such as --model, --data, --ood, --out or --seed goes to every stage that takes it and
-does not set it itself. One such as --train.lr goes to the stage of that name. A config without
-stages, or no config at all, runs the main job.
+A setting such as --model, --data, --ood, --out or --seed goes to every stage that takes it.
+One such as --train.lr goes to the stage of that name. A config without stages, or no config
+at all, runs the main job.
 """
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,27 @@ import yaml
 
 from tracetune import ranks
 from tracetune.commands import accepted, parse_settings, script
-from tracetune.config import Config, load_config, merge, stage_settings, stages
+from tracetune.config import Config, load_config, merge, reference, stage_settings, stages
 from tracetune.errors import InputError, UpToDate
 from tracetune.progress import say
 from tracetune.report.page import load_sections, show, write_page
 from tracetune.report.run import superseding
 
 
-def run_chain(config: str | Path = "main", **changes: Any) -> Path:
-    """Run a config with some of its settings changed, and return the path of the report."""
-    chain = _compose(config, changes)
+def run_chain(*configs: str | Path, **changes: Any) -> Path:
+    """Run configs, each laid over the one before, with some settings changed.
+
+    Returns the path of the report.
+    """
+    chain = _compose(configs, changes)
     commands = {name: stage["command"] for name, stage in stages(chain).items()}
-    known = {"stages"}.union(*map(accepted, commands.values()))
-    if unknown := sorted(chain.keys() - known):
+    scripts = {name: script(command) for name, command in commands.items()}
+    if unknown := sorted(chain.keys() - {"stages"}.union(*map(accepted, scripts.values()))):
         raise InputError(f"No stage takes the setting '{unknown[0]}'. Check its spelling.")
     # Every stage's settings are checked before the first one starts.
     settings = {
-        name: parse_settings(command, values=stage_settings(chain, name, accepted(command)))
-        for name, command in commands.items()
+        name: parse_settings(module, values=stage_settings(chain, name, accepted(module)))
+        for name, module in scripts.items()
     }
 
     token = superseding.set(True)
@@ -41,7 +45,7 @@ def run_chain(config: str | Path = "main", **changes: Any) -> Path:
         for number, (name, command) in enumerate(commands.items(), 1):
             say(f"[{number}/{len(commands)}] {name}: {command}")
             try:
-                script(command).main(settings[name])
+                scripts[name].main(settings[name])
             except UpToDate:
                 say("Up to date.")
                 if number == len(commands):
@@ -65,24 +69,28 @@ def run_chain(config: str | Path = "main", **changes: Any) -> Path:
 
 
 def main(arguments: Sequence[str]) -> None:
-    name, changes = _parse(arguments)
+    names, changes = _parse(arguments)
     if changes.pop("help", False):
         print(__doc__)
     elif changes.pop("print_config", False):
-        print(yaml.safe_dump(_compose(name, changes), sort_keys=False), end="")
+        print(yaml.safe_dump(_compose(names, changes), sort_keys=False), end="")
     else:
-        run_chain(name, **changes)
+        run_chain(*names, **changes)
 
 
-def _compose(name: str | Path, changes: Config) -> Config:
-    config = load_config(name)
+def _compose(names: Sequence[str | Path], changes: Config) -> Config:
+    config: Config = {"out": f"runs/{Path(names[0] if names else 'main').stem}"}
+    config = reduce(merge, map(load_config, names), config)
     if not any(isinstance(s, dict) and "command" in s for s in config.get("stages", {}).values()):
         config = merge(load_config("main"), config)
-    config = merge({"out": f"runs/{Path(name).stem}"}, merge(config, changes))
+    # A change for all stages overrides a stage's own value too, but not its use of another stage.
+    for stage in stages(config).values():
+        stage |= {key: changes[key] for key in stage.keys() & changes if not reference(stage[key])}
+    config = merge(config, changes)
     return {**config, "out": str(config["out"])}
 
 
-def _parse(arguments: Sequence[str]) -> tuple[str, Config]:
+def _parse(arguments: Sequence[str]) -> tuple[list[str], Config]:
     words: dict[str, list[str]] = {"config": []}
     current = words["config"]
     for argument in arguments:
@@ -93,13 +101,11 @@ def _parse(arguments: Sequence[str]) -> tuple[str, Config]:
             current += [] if flag[2] is None else [flag[2]]
         else:
             current.append(argument)
-    name, *more = words.pop("config") or ["main"]
-    if more:
-        raise InputError("Give one config. It can name others under `extends`.")
+    names = words.pop("config")
     changes: Config = {}
     for key, given in words.items():
-        # Each command's parser gives the words their types.
-        value = given if len(given) > 1 else given[0] if given else True
         stage, _, setting = key.removeprefix("stages.").rpartition(".")
+        # Each command's parser gives the words their types. A bare flag is a switch.
+        value = given if len(given) > 1 or setting == "ood" else given[0] if given else True
         changes = merge(changes, {"stages": {stage: {setting: value}}} if stage else {key: value})
-    return name, changes
+    return names, changes

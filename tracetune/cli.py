@@ -1,8 +1,8 @@
 """The `tracetune` command, which dispatches to the scripts in analyze/ and train/."""
 
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tracetune import chain
 from tracetune.commands import COMMANDS, parse_settings, script
@@ -15,9 +15,20 @@ _STATUS = {InputError: 2, FloatingPointError: 1, Preempted: 143}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    with _exit_status():
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+
+
+def launch(name: str) -> None:
+    """Run the script with this module name on the process's flags: `python analyze/heads.py`."""
+    with _exit_status():
+        sys.modules[name].main(parse_settings(sys.modules[name], sys.argv[1:]))
+
+
+@contextmanager
+def _exit_status() -> Iterator[None]:
     try:
-        _dispatch(arguments)
+        yield
     except UpToDate as done:
         say(f"{done} already holds this run. Pass --overwrite to run it again.")
         show(load_sections(done.args[0]))
@@ -28,12 +39,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def launch(path: str) -> None:
-    """Run the script at `path` as its command, for `python analyze/heads.py`."""
-    file = Path(path).resolve()
-    main([file.parent.name, file.stem, *sys.argv[1:]])
-
-
 def _dispatch(arguments: Sequence[str]) -> None:
     command = " ".join(arguments[:2])
     if arguments and arguments[0] == "run":
@@ -41,7 +46,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     elif not arguments or {"-h", "--help"}.intersection(arguments[:2]):
         print(_overview())
     else:
-        script(command).main(parse_settings(command, arguments[2:]))
+        script(command).main(parse_settings(script(command), arguments[2:]))
 
 
 def _overview() -> str:

@@ -40,45 +40,51 @@ def script(command: str) -> ModuleType:
     return import_module(f"tracetune.{command.replace(' ', '.')}")
 
 
-def accepted(command: str) -> set[str]:
-    return {field.name for field in fields(script(command).Settings)}
+def accepted(module: ModuleType) -> set[str]:
+    return {field.name for field in fields(module.Settings)}
 
 
-def parse_settings(command: str, flags: Sequence[str] = (), values: Config | None = None) -> Any:
+def parse_settings(
+    module: ModuleType, flags: Sequence[str] = (), values: Config | None = None
+) -> Any:
     """The command's settings: its defaults, then `values` or a --config, then the other flags."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config", action="append", default=[])
     named, flags = early.parse_known_args(flags)
     values = dict(values or {})
     for name in named.config:
-        values |= _for_command(command, name)
+        values |= _for_command(module, name)
 
-    settings = script(command).Settings
+    settings = module.Settings
     lists = {name for name, hint in get_type_hints(settings).items() if get_origin(hint) is tuple}
     values = {k: [v] if k in lists and isinstance(v, str) else v for k, v in values.items()}
-    parsed = _parser(command).parse_args([f"--config={json.dumps(values, default=str)}", *flags])
-    given = {name: parsed[name] for name in accepted(command)}
+    parsed = _parser(module).parse_args([f"--config={json.dumps(values, default=str)}", *flags])
+    given = {name: parsed[name] for name in accepted(module)}
     return settings(**{k: tuple(v) if k in lists else v for k, v in given.items()})
 
 
-def _for_command(command: str, name: str) -> Config:
+def _for_command(module: ModuleType, name: str) -> Config:
     """A chain's config gives a command the settings of the first stage that runs it."""
-    config = load_config(name)
+    config, command = load_config(name), _command(module)
     if "stages" not in config:
         return config
     config.setdefault("out", f"runs/{Path(name).stem}")
     for stage, settings in stages(config).items():
         if settings["command"] == command:
-            return stage_settings(config, stage, accepted(command))
+            return stage_settings(config, stage, accepted(module))
     raise InputError(f"No stage of {name} runs `{command}`. Add one, or use another config.")
 
 
-def _parser(command: str) -> _Parser:
-    module = script(command)
+def _command(module: ModuleType) -> str:
+    path = Path(str(module.__file__)).resolve()
+    return f"{path.parent.name} {path.stem}"
+
+
+def _parser(module: ModuleType) -> _Parser:
     hints = get_type_hints(module.Settings)
     documented = [cls for cls in reversed(module.Settings.__mro__) if cls is not object]
     helps = {p.arg_name: p.description for cls in documented for p in parse_from_object(cls).params}
-    parser = _Parser(prog=f"tracetune {command}", description=module.__doc__)
+    parser = _Parser(prog=f"tracetune {_command(module)}", description=module.__doc__)
     parser.add_argument("--config", action="config", help="A YAML file of settings, or a chain's.")
     for field in sorted(fields(module.Settings), key=lambda field: field.default is not MISSING):
         options: dict[str, Any] = {"type": hints[field.name], "help": helps[field.name]}

@@ -67,7 +67,7 @@ def stages(config: Config) -> dict[str, Config]:
             raise InputError(f"The stage '{name}' has no `command`. Give one, or check its name.")
         for value in listed[name].values():
             for item in value if isinstance(value, list) else [value]:
-                if used := _reference(item):
+                if used := reference(item):
                     add(used.parts[0], (*users, name))
         ordered[name] = listed[name]
 
@@ -82,13 +82,13 @@ def stage_settings(config: Config, name: str, accepted: set[str]) -> Config:
     def resolve(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(resolve, value))
-        return str(config["out"] / path) if (path := _reference(value)) else value
+        return str(config["out"] / path) if (path := reference(value)) else value
 
     settings = {key: value for key, value in config.items() if key in accepted}
     own = {key: resolve(value) for key, value in config["stages"][name].items() if key != "command"}
     return settings | {"out": str(Path(config["out"], name))} | own
 
 
-def _reference(value: Any) -> Path | None:
+def reference(value: Any) -> Path | None:
     match = isinstance(value, str) and re.fullmatch(r"stage:(\w.*)", value)
     return Path(match[1]) if match else None

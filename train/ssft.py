@@ -30,11 +30,7 @@ class Settings(Recipe, DataSettings):
 
 def main(settings: Settings) -> None:
     if settings.dry_run:
-        made = (
-            tt.Mask.load(settings.mask) if settings.mask and Path(settings.mask).exists() else None
-        )
-        title = "Dry run" if made else "Dry run, with no mask yet: assuming 32 heads and one MLP"
-        tt.print_table(title, tt.dry_run(settings.model, made, settings, settings.dtype))
+        estimate(settings)
         return
     with tt.open_run("train ssft", settings) as run:
         questions, held_out = load_data(settings)
@@ -51,23 +47,13 @@ def main(settings: Settings) -> None:
             start_from=settings.adapter,
         )
         run.note(*questions.notes, *trainer.notes)
-        monitor = None
-        if settings.monitor_every:
-            monitor = tt.Monitor(
-                model,
-                held_out or questions,
-                [held_out, *settings.load_ood()] if held_out else [],
-                mlps=trainer.tuning.mask.mlps if trainer.tuning.mask else (),
-                limit=settings.monitor_limit,
-                drift_text=settings.drift_text,
-                max_new_tokens=settings.max_new_tokens,
-            )
+        monitor = make_monitor(settings, trainer, questions, held_out)
 
         def measure() -> None:
             if monitor and (trainer.done or trainer.step % settings.monitor_every == 0):
-                run.log({"train/step": trainer.step, **monitor.measure()})
+                run.log(monitor.measure())
                 if monitor.latest:
-                    run.figure("lens", tt.figures.lens(monitor.latest), trainer.step)
+                    run.figure("lens", monitor.latest.figure(), trainer.step)
 
         if trainer.resume():
             run.note(f"Resumed after step {trainer.step}.")
@@ -89,6 +75,13 @@ def main(settings: Settings) -> None:
             run.save(lambda folder: merge(settings, run, trainer, folder), "merged")
 
 
+def estimate(settings: Settings) -> None:
+    made = settings.mask and Path(settings.mask).exists()
+    mask = tt.Mask.load(settings.mask) if settings.mask and made else None
+    table = tt.dry_run(settings.model, mask, settings, settings.dtype)
+    tt.print_table("Dry run" if made else "Dry run, with no mask: 32 heads and one MLP", table)
+
+
 def load_data(settings: Settings) -> tuple["tt.Questions", "tt.Questions | None"]:
     """The questions to train on, and those to measure accuracy on, if there are any."""
     questions = settings.load_questions("train", settings.rationales)
@@ -98,6 +91,25 @@ def load_data(settings: Settings) -> tuple["tt.Questions", "tt.Questions | None"
     return questions, settings.load_questions("test") if tested else None
 
 
+def make_monitor(
+    settings: Settings,
+    trainer: "tt.Trainer",
+    questions: "tt.Questions",
+    held_out: "tt.Questions | None",
+) -> "tt.Monitor | None":
+    if not settings.monitor_every:
+        return None
+    return tt.Monitor(
+        trainer,
+        questions,
+        held_out,
+        settings.load_ood(),
+        limit=settings.monitor_limit,
+        drift_text=settings.drift_text,
+        max_new_tokens=settings.max_new_tokens,
+    )
+
+
 def merge(settings: Settings, run: "tt.Run", trainer: "tt.Trainer", folder: Path) -> None:
     base = tt.load_model(settings.model, device="cpu", dtype="float32")
     lost = tt.export_merged(base, run.draft / "adapter", folder, trainer.dtype)
@@ -105,4 +117,4 @@ def merge(settings: Settings, run: "tt.Run", trainer: "tt.Trainer", folder: Path
 
 
 if __name__ == "__main__":
-    tt.launch(__file__)
+    tt.launch(__name__)

@@ -36,7 +36,10 @@ class Prompter:
     def __init__(self, model: Model, shots: Sequence[Example] = ()) -> None:
         self.tokenizer, self.shots = model.tokenizer, tuple(shots)
         self.chat = bool(self.tokenizer.chat_template)
-        self.end = self._end_of_turn() if self.chat else self.tokenizer.eos_token_id
+        self.end: int | None
+        self.gap, self.end = (
+            self._around_reply() if self.chat else (" ", self.tokenizer.eos_token_id)
+        )
         configured = model.network.generation_config.eos_token_id
         configured = configured if isinstance(configured, list) else [configured]
         self.stops = {self.end, self.tokenizer.eos_token_id, *configured} - {None}
@@ -44,11 +47,11 @@ class Prompter:
     def text(self, example: Example, reply: str = "") -> str:
         """The prompt, followed by the start of a reply."""
         if self.chat:
-            return (
-                self._render(conversation(self.shots, example), add_generation_prompt=True) + reply
-            )
-        worked = "".join(f"{ask(shot)}\nA: {worked_reply(shot)}\n\n" for shot in self.shots)
-        return f"{worked}{ask(example)}\nA:" + (f" {reply}" if reply else "")
+            prompt = self._render(conversation(self.shots, example), add_generation_prompt=True)
+        else:
+            worked = "".join(f"{ask(shot)}\nA: {worked_reply(shot)}\n\n" for shot in self.shots)
+            prompt = f"{worked}{ask(example)}\nA:"
+        return prompt + self.gap + reply if reply else prompt
 
     def encode(self, example: Example, reply: str = "") -> Tokens:
         # A template writes its own BOS, if the model has one.
@@ -82,11 +85,12 @@ class Prompter:
             enable_thinking=False,
         )
 
-    def _end_of_turn(self) -> int | None:
-        """The first special token that the template puts after a reply."""
+    def _around_reply(self) -> tuple[str, int | None]:
+        """Any space that the template puts before a reply, and the first special token after it."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-        after = self._render(turns).rpartition("REPLY")[2]
+        before, _, after = self._render(turns).rpartition("REPLY")
+        gap = before.removeprefix(self._render(turns[:1], add_generation_prompt=True))
         added = self.tokenizer.added_tokens_decoder
         tokens = self.tokenizer(after, add_special_tokens=False)["input_ids"]
         special = (token for token in tokens if token in added and added[token].content.strip())
-        return next(special, self.tokenizer.eos_token_id)
+        return gap if gap.isspace() else "", next(special, self.tokenizer.eos_token_id)

@@ -62,11 +62,12 @@ class Evaluation:
     def predictions(self) -> pd.DataFrame:
         return pd.DataFrame({**asdict(r), "choices": " | ".join(r.choices)} for r in self.records)
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self, in_domain: bool = True) -> dict[str, float]:
+        """Without `in_domain`, the first set counts as out of domain too."""
         table = self.table()
-        metrics = {"eval/id_accuracy": table.accuracy[0]}
-        if len(table) > 1:
-            metrics["eval/ood_accuracy"] = table.accuracy[1:].mean()
+        metrics = {"eval/id_accuracy": table.accuracy[0]} if in_domain else {}
+        if len(outside := table.accuracy[int(in_domain) :]):
+            metrics["eval/ood_accuracy"] = outside.mean()
         for row in table.itertuples():
             metrics[f"eval/{row.set}/accuracy"] = row.accuracy
             metrics[f"eval/{row.set}/unparsed"] = row.unparsed

@@ -61,13 +61,10 @@ def _case(model: Model, pair: Pair, logits: Tensor | None) -> Case:
             return _encode(model, pair.prompt + word)
 
         def likelihood(gap: str) -> float:
-            alone = model.tokenizer(gap + word, add_special_tokens=False)["input_ids"]
             together = _encode(model, pair.prompt + gap + word)
-            return float(
-                logits[
-                    together[len(prompt)] if together[:-1][: len(prompt)] == prompt else alone[0]
-                ]
-            )
+            if together[:-1][: len(prompt)] == prompt:
+                return float(logits[together[len(prompt)]])
+            return float(logits[model.tokenizer(gap + word, add_special_tokens=False).input_ids[0]])
 
         return _encode(model, pair.prompt + max((" ", ""), key=likelihood) + word)
 

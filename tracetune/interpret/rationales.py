@@ -147,7 +147,7 @@ def _with_candidates(engine: Engine, drafts: list[_Draft | str], own: bool) -> l
 def _runners_up(model: Model, logits: Tensor, target: int) -> Tokens:
     """The likeliest content words, other than respellings of the target."""
     words = {decode(model.tokenizer, [target]).strip().lower(): target}
-    for token in logits.topk(50).indices.tolist():
+    for token in logits.topk(min(50, len(logits))).indices.tolist():
         if is_content_word(word := decode(model.tokenizer, [token]).strip().lower()):
             words.setdefault(word, token)
     return tuple(words.values())[1 : 1 + _CANDIDATES]

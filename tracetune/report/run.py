@@ -71,7 +71,8 @@ class Run:
 
     def table(self, name: str, table: "pd.DataFrame", title: str = "", rows: int = 10) -> None:
         """Write `name`.csv. With a title, the first rows also go to the terminal and the page."""
-        self.save(lambda folder: table.map(_as_text).to_csv(folder / f"{name}.csv", index=False))
+        plain = table.map(_as_text).rename(columns=_as_text)
+        self.save(lambda folder: plain.to_csv(folder / f"{name}.csv", index=False))
         self.tracker.table(name, table)
         if title:
             self.sections.append(table_section(title, table.head(rows)))

@@ -71,6 +71,8 @@ class Tracker:
     def _use(self, action: Callable[[Any, Any], object]) -> None:
         if not self._active:
             return
+        # W&B's own error reporting starts before it is known whether the run is offline.
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         try:

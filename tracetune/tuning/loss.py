@@ -24,6 +24,7 @@ class SummedLoss(nn.Module):
         self.engine = Engine(model, rows=sys.maxsize, checkpointing=checkpointing)
 
     def forward(self, lessons: Sequence[Lesson]) -> Float[Tensor, ""]:
+        self.network.eval()  # dropout and routing noise would give each lesson another prefix
         branches = [
             Branch(tokens, read=tuple(range(start - 1, len(tokens) - 1)))
             for tokens, start in lessons

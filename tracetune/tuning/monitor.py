@@ -1,7 +1,7 @@
 """Measuring, as training goes, accuracy, drift from the base model, and the lens."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -22,6 +22,7 @@ from tracetune.interpret.rationales import gold_cases
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
 from tracetune.settings import MAX_NEW_TOKENS
+from tracetune.tuning.trainer import Trainer
 
 _DRIFT_LINES, _DRIFT_TOKENS = 16, 64
 """The base model's whole distribution is kept for each token, which bounds how many there are."""
@@ -57,48 +58,49 @@ class Drift:
 
 
 class Monitor:
-    """Make it before training. The lens is read at the right objects of the `watched` set."""
+    """Make it before the trainer resumes or steps, so that it sees the untuned model.
+
+    The lens is read at the right objects of the `held_out` questions, or else of the `trained`.
+    """
 
     def __init__(
         self,
-        model: Model,
-        watched: Questions,
-        tests: Sequence[Questions] = (),
+        trainer: Trainer,
+        trained: Questions,
+        held_out: Questions | None = None,
+        ood: Sequence[Questions] = (),
         *,
-        mlps: Sequence[int] = (),
         limit: int = 32,
         drift_text: str | Path | None = None,
         max_new_tokens: int = MAX_NEW_TOKENS,
     ) -> None:
-        self.model, self.mlps, self.max_new_tokens = model, list(mlps), max_new_tokens
-        watched, *self.tests = (replace(q, examples=q.examples[:limit]) for q in (watched, *tests))
+        self.trainer, self.model, self.max_new_tokens = trainer, trainer.model, max_new_tokens
+        sets = [replace(q, examples=q.examples[:limit]) for q in (held_out or trained, *ood)]
+        self.in_domain = held_out is not None
+        self.tests = sets if self.in_domain else sets[1:]
         with self._measuring():
-            self.drift = Drift(model, drift_text)
-            self.cases = gold_cases(model, watched)
+            self.drift = Drift(self.model, drift_text)
+            self.cases = gold_cases(self.model, sets[0])
             self.before = self.latest = self._curves()
 
     def measure(self) -> dict[str, float]:
         with self._measuring():
-            metrics = {"drift/kl": self.drift.measure()}
+            metrics = {"train/step": self.trainer.step, "drift/kl": self.drift.measure()}
             if self.tests:
                 evaluation = evaluate(self.model, *self.tests, max_new_tokens=self.max_new_tokens)
-                metrics |= evaluation.metrics()
-            self.latest = self._curves()
+                metrics |= evaluation.metrics(self.in_domain)
+            if self.trainer.step:
+                self.latest = self._curves()
         if self.latest:
-            mlps = self.latest.preference("mlp").mean(0)
-            metrics["lens/mlp_preference"] = float(
-                mlps[self.mlps].mean() if self.mlps else mlps.max()
-            )
-            metrics["lens/final_preference"] = float(
-                self.latest.preference("residual")[:, -1].mean()
-            )
+            mask, mlps = self.trainer.tuning.mask, self.latest.preference("mlp").mean(0)
+            tuned = mlps[list(mask.mlps)].mean() if mask and mask.mlps else mlps.max()
+            final = self.latest.preference("residual")[:, -1].mean()
+            metrics |= {"lens/mlp_preference": float(tuned), "lens/final_preference": float(final)}
         return metrics
 
     def _curves(self) -> Curves | None:
         return lens_curves(self.model, self.cases, ["object"]) if self.cases else None
 
-    @contextmanager
-    def _measuring(self) -> Iterator[None]:
+    def _measuring(self) -> AbstractContextManager[None]:
         # Sharded weights are gathered at each call of a module, so no process may skip one.
-        with ranks.in_step() if is_sharded(self.model.network) else nullcontext():
-            yield
+        return ranks.in_step() if is_sharded(self.model.network) else nullcontext()

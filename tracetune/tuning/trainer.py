@@ -65,19 +65,11 @@ class Trainer:
         model.require_room(max(len(lesson.tokens) for lesson in data) - 1)
         self.total_steps = self.recipe.epochs * math.ceil(len(data) / self.recipe.batch_size)
 
-        # Dropout and routing noise would make each lesson see a different prefix.
-        network, self.dtype = model.network.eval(), model.network.dtype
+        network, self.dtype = model.network, model.network.dtype
         self.tuning = plan_tuning(network, model.anatomy, mask, self.recipe)
         self.micro_batch_size = self.recipe.micro_batch_size or self._what_fits()
-        self.notes.append(
-            f"Tuning {self.tuning.parameters:,} parameters on {len(data)} questions "
-            f"for {self.total_steps} steps."
-        )
-        bystanders = self.tuning.mask and self.tuning.mask.bystanders(model.anatomy)
-        if bystanders and not self.recipe.freeze_kv:
-            self.notes.append(f"Heads {name_heads(bystanders)} share the tuned keys and values.")
-        if sharded := is_sharded(network):
-            self.notes.append("The model loaded in shards.")
+        sharded = is_sharded(network)
+        self.notes += self._describe(sharded)
         torch.manual_seed(self.recipe.seed)
         self.adapter = attach(network, self.tuning, float32=not uses_deepspeed())
         model.tuned_parameters = self.tuning.parameters
@@ -142,6 +134,17 @@ class Trainer:
         about = {"model": asdict(self.model.identity), "parameters": self.tuning.parameters}
         write_stored(Path(folder, RECORD), {"method": self.recipe.method, **about})
 
+    def _describe(self, sharded: bool) -> Iterator[str]:
+        yield (
+            f"Tuning {self.tuning.parameters:,} parameters on {len(self.lessons)} questions "
+            f"for {self.total_steps} steps."
+        )
+        bystanders = self.tuning.mask and self.tuning.mask.bystanders(self.model.anatomy)
+        if bystanders and not self.recipe.freeze_kv:
+            yield f"Heads {name_heads(bystanders)} share the tuned keys and values."
+        if sharded:
+            yield "The model loaded in shards."
+
     def _start_from(self, folder: Path) -> None:
         record = read_record(folder)
         self.model.require_same(record.model if record else None, f"The adapter {folder}")
@@ -189,12 +192,12 @@ class Trainer:
                 loss += self._finite(sum(ranks.gather([part.item()])), "loss")
                 self.backend.accelerator.backward(part * processes)  # their gradients are averaged
         norm = self._finite(self.backend.step(), "gradient")
+        seconds = time.perf_counter() - began
         return {
             "train/loss": loss,
             "train/lr": rate,
             "train/grad_norm": norm,
-            "train/tokens_per_second": sum(len(t) for t, _ in batch)
-            / (time.perf_counter() - began),
+            "train/tokens_per_second": sum(len(tokens) for tokens, _ in batch) / seconds,
             "train/memory_gb": used_memory(self.model.device) / 1e9,
         }
 

@@ -1,0 +1,56 @@
+"""Files of format 1, as its first release wrote them. Never write them again: migrate instead."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from cli import tracetune
+
+import tracetune as tt
+from tracetune.report.page import load_sections
+
+STORED = Path(__file__).parent / "stored" / "format1"
+SIZES = {"hidden_size": 8, "head_dim": 2, "intermediate_size": 8}
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, wandb_off):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    tiny.save("model", **SIZES)
+
+
+def test_rankings_still_give_their_mask(here):
+    scores = ["--head_scores", "heads", "--mlp_scores", "lens", "--heads", 2]
+    assert tracetune("analyze", "mask", "--model", "model", *scores) == 0
+    assert tt.Mask.load("runs/mask") == tt.Mask.load("adapter/mask.json")
+    again = tt.rank_heads(tt.load_model("model"), tt.Cases.load("heads"))
+    assert again.values == pytest.approx(tt.Scores.load("heads").values, abs=1e-6)
+
+
+def test_an_adapter_still_gives_its_predictions(here):
+    model, questions = (
+        tt.load_model("model", "adapter"),
+        tt.load_questions("animals", limit=2, shots=0),
+    )
+    assert tt.evaluate(model, questions, max_new_tokens=6) == tt.Evaluation.load("evaluate")
+
+
+def test_a_checkpoint_still_resumes(here):
+    mask = tt.Mask.load("adapter")
+    trainer = tt.Trainer(tt.load_model("model"), tiny.lessons(3), mask, checkpoints="checkpoints")
+    assert trainer.resume() == 2
+    trained = tt.Trainer(tt.load_model("model"), tiny.lessons(3), mask, start_from="adapter")
+    assert all(map(torch.equal, *(each.backend.trainable.values() for each in (trainer, trained))))
+
+
+def test_a_run_folder_is_still_recognised_and_protected(here):
+    assert (
+        tracetune(
+            "analyze", "evaluate", "--model", "model", "--data", "elements", "--out", "evaluate"
+        )
+        == 2
+    )
+    assert load_sections(Path("evaluate"))[0]["rows"][0][:3] == ["animals", "in", "2"]
