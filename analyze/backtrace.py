@@ -5,11 +5,11 @@ from functools import partial
 from typing import Annotated, Literal
 
 import tracetune as tt
-from tracetune.settings import PATH, AssistantSettings, QuestionSettings, TraceOptions
+from tracetune.settings import PATH, AssistantSettings, QuestionSettings, SaeSettings, TraceOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(TraceOptions, AssistantSettings, QuestionSettings):
+class Settings(TraceOptions, SaeSettings, AssistantSettings, QuestionSettings):
     prompt: str | None = None
     """One question or text to trace, in place of --data."""
     style: Literal["auto", "question", "text"] = "auto"
@@ -20,6 +20,8 @@ class Settings(TraceOptions, AssistantSettings, QuestionSettings):
     """Trace this reply to the prompt, in place of the model's own."""
     data: Annotated[str, PATH] = ""
     """Questions to trace, so as to count the hops between kinds of position."""
+    sae: Annotated[str, PATH] = ""
+    """Show this SAE's active features at each hop: its folder, or sae-lens's RELEASE:ID."""
     shown: int = 5
     """How many traces the page draws. trace.json has them all."""
 
@@ -32,7 +34,9 @@ class Settings(TraceOptions, AssistantSettings, QuestionSettings):
 def main(settings: Settings) -> None:
     with tt.open_run("analyze backtrace", settings) as run:
         questions = settings.load_marked_questions() if settings.data else None
-        tracer = tt.Tracer(settings.load_model(), settings, settings.load_assistant())
+        model = settings.load_model()
+        sae = settings.load_sae(model) if settings.sae else None
+        tracer = tt.Tracer(model, settings, settings.load_assistant(), sae)
         if questions:
             traces = tracer.questions(questions, settings.max_new_tokens)
             run.note(

@@ -1,23 +1,27 @@
 """Measure the accuracy of greedy few-shot rationales, in and out of domain."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import DataSettings, Split
+from tracetune.settings import PATH, DataSettings, Split
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
     split: Split = "test"
     """The split of --data to answer."""
+    steering: Annotated[str | None, PATH] = None
+    """Answer while steered by the steering.json that `steer sweep` wrote."""
 
 
 def main(settings: Settings) -> None:
     with tt.open_run("analyze evaluate", settings) as run:
         sets = [settings.load_questions(settings.split), *settings.load_ood()]
         run.note(*(note for questions in sets for note in questions.notes))
+        steering = tt.Steering.load(settings.steering) if settings.steering else None
         evaluation = tt.evaluate(
-            settings.load_model(), *sets, max_new_tokens=settings.max_new_tokens
+            settings.load_model(), *sets, max_new_tokens=settings.max_new_tokens, steering=steering
         )
 
         run.save(evaluation.save)

@@ -60,6 +60,32 @@ def with_block_of(tokens, model, questions):
     return replace(questions, shots=tuple(worked[: min(range(60), key=distance)]))
 
 
+def batched_replies(model, prompter, examples, max_new_tokens, said=None):
+    """With transformers' `generate`, after what each has `said`. It stops as tracetune does."""
+    said = said or [()] * len(examples)
+    prompts = [[*prompter.encode(e), *tokens] for e, tokens in zip(examples, said, strict=True)]
+    model.tokenizer.pad_token_id = prompter.end
+    batch = model.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+
+    def replies(ids):
+        new = ids[:, batch["input_ids"].shape[1] :].tolist()
+        return [[*old, *rest][:max_new_tokens] for old, rest in zip(said, new, strict=True)]
+
+    def finished(ids, scores, **_):
+        pairs = zip(examples, replies(ids), strict=True)
+        ended = [len(r) == max_new_tokens or prompter.is_finished(e, r) for e, r in pairs]
+        return torch.tensor(ended, device=ids.device)
+
+    ids = model.network.generate(
+        **batch.to(model.device),
+        do_sample=False,
+        max_new_tokens=max_new_tokens,
+        stopping_criteria=[finished],
+        pad_token_id=prompter.end,
+    )
+    return [prompter.reply_text(reply) for reply in replies(ids)]
+
+
 def timed(work):
     """The result, and the seconds that it took."""
     began = time.perf_counter()

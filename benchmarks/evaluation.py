@@ -1,7 +1,6 @@
 """Greedy few-shot rationales: tracetune, and transformers' batched `generate`."""
 
-import torch
-from common import alone, arguments, load, timed, with_block_of
+from common import alone, arguments, batched_replies, load, timed, with_block_of
 
 import tracetune as tt
 from tracetune.data.prompts import Prompter
@@ -26,29 +25,14 @@ def batched_generate(options):
     questions = make_questions(model, options)
     prompter = Prompter(model, questions.shots)
 
-    def answer(examples):
-        prompts = [list(prompter.encode(example)) for example in examples]
-        batch = model.tokenizer.pad(
-            {"input_ids": prompts}, padding_side="left", return_tensors="pt"
-        )
-        start = batch["input_ids"].shape[1]
-
-        def finished(ids, scores, **_):
-            replies = ids[:, start:].tolist()
-            return torch.tensor(list(map(prompter.is_finished, examples, replies))).to(ids.device)
-
-        ids = model.network.generate(
-            **batch.to(model.device),
-            do_sample=False,
-            max_new_tokens=options.tokens,
-            stopping_criteria=[finished],
-            pad_token_id=prompter.end,
-        )
-        return [prompter.reply_text(reply) for reply in ids[:, start:].tolist()]
-
-    model.tokenizer.pad_token_id = prompter.end
     batches = [questions.examples[at : at + 32] for at in range(0, len(questions.examples), 32)]
-    return timed(lambda: [reply for batch in batches for reply in answer(batch)])
+    return timed(
+        lambda: [
+            reply
+            for batch in batches
+            for reply in batched_replies(model, prompter, batch, options.tokens)
+        ]
+    )
 
 
 if __name__ == "__main__":

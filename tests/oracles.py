@@ -24,15 +24,18 @@ def forward(model, tokens, change=lambda site, rows: rows):
             paths = {
                 "resid_pre": "",
                 "z": anatomy.output,
-                "attn_out": anatomy.attention_norm or anatomy.attention,
+                "attn_out": anatomy.attention_norm or anatomy.mixer_at(layer),
+                "mlp_in": anatomy.mlp,
                 "mlp_out": anatomy.mlp_norm or anatomy.mlp,
                 "resid_post": "",
             }
+            if layer in anatomy.headless:
+                del paths["z"]
             for kind, path in paths.items():
                 module, site = block.get_submodule(path), Site(kind, layer)
                 register = (
                     module.register_forward_pre_hook
-                    if kind in ("resid_pre", "z")
+                    if kind in ("resid_pre", "z", "mlp_in")
                     else module.register_forward_hook
                 )
                 hooks.enter_context(register(lambda *call, site=site: visit(site, call[-1])))
@@ -67,7 +70,8 @@ def branch(model, branch, frozen="nothing"):
 
 
 def all_sites(model):
-    return [Site(kind, layer) for layer in range(model.anatomy.layers) for kind in SITE_KINDS]
+    sites = [Site(kind, layer) for layer in range(model.anatomy.layers) for kind in SITE_KINDS]
+    return [site for site in sites if site.kind != "z" or site.layer not in model.anatomy.headless]
 
 
 def generate(model, prompt, max_new_tokens, finished=lambda reply: False):
@@ -76,6 +80,15 @@ def generate(model, prompt, max_new_tokens, finished=lambda reply: False):
     while len(reply) < max_new_tokens and not (reply and finished(reply)):
         reply.append(int(forward(model, (*prompt, *reply))[0][-1].argmax()))
     return tuple(reply)
+
+
+def steered(model, prompt, max_new_tokens):
+    """That loop, with the prompt's edits, and its ongoing ones at each generated token."""
+    tokens, edits = prompt.tokens, [e.at(e.position % len(prompt.tokens)) for e in prompt.edits]
+    for _ in range(max_new_tokens):
+        tokens += (int(branch(model, Branch(tokens, tuple(edits)))[0][-1].argmax()),)
+        edits += [edit.at(len(tokens) - 1) for edit in prompt.ongoing]
+    return tokens[len(prompt.tokens) :]
 
 
 def metric(name, clean, logits, prediction):

@@ -5,7 +5,7 @@ import torch
 import tracetune as tt
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen2", "olmo2"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.RESIDUAL_FAMILIES, "qwen2", "olmo2"])
 def test_a_family_loads_from_a_folder(family, tmp_path):
     model = tt.load_model(tiny.save(tmp_path, family))
     assert (model.anatomy.family, model.anatomy.layers, model.anatomy.heads) == (family, 3, 4)

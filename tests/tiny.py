@@ -47,6 +47,16 @@ FAMILIES = {
     "gpt2": {},
     "gpt_neox": {"intermediate_size": 64},
 }
+RESIDUAL_FAMILIES = {
+    "qwen3_moe": {
+        **GROUPED,
+        "head_dim": 16,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+    },
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 8},
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
@@ -94,7 +104,8 @@ def tokenizer(kind="bytes", chat=False):
 
 
 def network(family="llama", seed=0, **changes):
-    config = AutoConfig.for_model(family, **{**SIZES, **FAMILIES.get(family, GROUPED), **changes})
+    own = (FAMILIES | RESIDUAL_FAMILIES).get(family, GROUPED)
+    config = AutoConfig.for_model(family, **{**SIZES, **own, **changes})
     made = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     random = torch.Generator().manual_seed(seed)
     for name, weight in made.named_parameters():
@@ -138,3 +149,18 @@ def cases(model, count=2, prefix=9):
 def lessons(*replies, prefix=10):
     """Random lessons with a three-token question, and replies of the given lengths."""
     return [Lesson(text, prefix + 3) for text in texts(*(3 + n for n in replies), prefix=prefix)]
+
+
+def sae(folder, model, site="blocks.1.hook_mlp_out", **about):
+    """A random Top-K SAE, saved by sae-lens itself."""
+    from sae_lens import TopKSAE, TopKSAEConfig
+    from sae_lens.saes.sae import SAEMetadata
+
+    torch.manual_seed(0)
+    scaling = about.pop("normalize_activations", "none")
+    metadata = SAEMetadata(**{"model_name": model.identity.name, "hook_name": site, **about})
+    sizes = {"d_in": model.anatomy.width, "d_sae": 96, "k": 8}
+    TopKSAE(TopKSAEConfig(**sizes, normalize_activations=scaling, metadata=metadata)).save_model(
+        folder
+    )
+    return folder

@@ -14,6 +14,7 @@ from .data.rows import save_questions as save_questions
 from .data.rows import with_spans as with_spans
 from .engine.branch import Branch as Branch
 from .engine.branch import Edit as Edit
+from .engine.branch import Prompt as Prompt
 from .engine.branch import Site as Site
 from .engine.branch import Source as Source
 from .engine.decoding import generate as generate
@@ -45,8 +46,18 @@ from .report import figures as figures
 from .report.page import print_table as print_table
 from .report.run import Run as Run
 from .report.run import open_run as open_run
+from .sae.corpus import check_sources as check_sources
+from .sae.dictionary import Dictionary as Dictionary
+from .sae.dictionary import load_sae as load_sae
+from .sae.features import read_features as read_features
+from .sae.sites import site_named as site_named
+from .sae.trainer import SaeTrainer as SaeTrainer
 from .settings import Recipe as Recipe
+from .settings import SaeRecipe as SaeRecipe
+from .settings import SweepOptions as SweepOptions
 from .settings import TraceOptions as TraceOptions
+from .steering.repair import sweep_repairs as sweep_repairs
+from .steering.vector import Steering as Steering
 from .tuning.adapter import export_merged as export_merged
 from .tuning.dry_run import dry_run as dry_run
 from .tuning.mask import Mask as Mask

@@ -1,4 +1,4 @@
-"""The `tracetune` command, which dispatches to the scripts in analyze/ and train/."""
+"""The `tracetune` command, which dispatches to the scripts in analyze/, train/ and steer/."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -51,6 +51,6 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 def _overview() -> str:
     about = {"run": chain.__doc__} | {command: script(command).__doc__ for command in COMMANDS}
-    lines = [f"  {name:18}{str(text).splitlines()[0]}" for name, text in about.items()]
+    lines = [f"  {name:21}{str(text).splitlines()[0]}" for name, text in about.items()]
     configs = ", ".join(shipped())
     return "\n".join(["usage: tracetune COMMAND [--help]", "", *lines, "", f"configs: {configs}"])

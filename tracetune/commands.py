@@ -7,7 +7,7 @@ from dataclasses import MISSING, fields
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn, get_origin, get_type_hints
+from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 import jsonargparse
 from docstring_parser import parse_from_object
@@ -24,8 +24,11 @@ COMMANDS = [
     "analyze backtrace",
     "analyze knockout",
     "analyze failures",
+    "analyze features",
     "train ssft",
     "train rationales",
+    "train sae",
+    "steer sweep",
 ]
 
 
@@ -57,7 +60,9 @@ def parse_settings(
 
     settings = module.Settings
     lists = {name for name, hint in get_type_hints(settings).items() if get_origin(hint) is tuple}
-    values = {k: [v] if k in lists and isinstance(v, str) else v for k, v in values.items()}
+    values = {
+        k: [v] if k in lists and isinstance(v, str | int | float) else v for k, v in values.items()
+    }
     parsed = _parser(module).parse_args([f"--config={json.dumps(values, default=str)}", *flags])
     given = {name: parsed[name] for name in accepted(module)}
     return settings(**{k: tuple(v) if k in lists else v for k, v in given.items()})
@@ -92,8 +97,7 @@ def _parser(module: ModuleType) -> _Parser:
         if hints[field.name] is bool:
             options |= {"nargs": "?", "const": True}
         elif get_origin(hints[field.name]) is tuple:
-            options |= {"type": str, "nargs": "*"} | (
-                {"default": []} if field.default == () else {}
-            )
+            options |= {"type": get_args(hints[field.name])[0], "nargs": "*"}
+            options |= {} if field.default is MISSING else {"default": list(field.default)}
         parser.add_argument(f"--{field.name}", **options)
     return parser

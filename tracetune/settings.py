@@ -17,6 +17,9 @@ Metric = Literal["topk", "logit-diff", "prob"]
 Ablation = Literal["resample", "mean", "zero"]
 Method = Literal["ssft", "sft", "lora"]
 Precision = Literal["auto", "float32", "bfloat16"]
+Decay = Literal["constant", "linear", "cosine"]
+Where = Literal["object", "prompt", "reply", "all"]
+Position = Literal["control", "subject", "question_end", "object", "adverb", "conclusion", "answer"]
 Split = Literal["train", "test"]
 
 MAX_NEW_TOKENS = 128
@@ -198,7 +201,17 @@ class TraceOptions(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Seeded):
+class Schedule(Seeded):
+    warmup_steps: int = 0
+    """Steps over which the learning rate rises to its peak."""
+    schedule: Decay = "constant"
+    """How the learning rate falls after that."""
+    checkpoint_every: Annotated[int, INCIDENTAL] = 50
+    """Steps between checkpoints. At 0 there is one only on SIGTERM."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Schedule):
     """How to train. The defaults are the paper's, where it gives them."""
 
     method: Method = "ssft"
@@ -221,13 +234,68 @@ class Recipe(Seeded):
     """AdamW's learning rate. By default 5e-5 for ssft, 1e-5 for sft and 2e-4 for lora."""
     weight_decay: float = 0.0
     """Under ssft and lora it shrinks the update, and under sft the weights."""
-    warmup_steps: int = 0
-    """Steps over which the learning rate rises to its peak."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls after that."""
     max_grad_norm: float = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
     """Run each block again in the backward pass, in place of storing its activations."""
-    checkpoint_every: Annotated[int, INCIDENTAL] = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaeRecipe(Schedule):
+    """How to train an SAE."""
+
+    latents: Annotated[int | None, POSITIVE] = None
+    """How many features it has. By default, 16 for each dimension."""
+    k: Annotated[int, POSITIVE] = 32
+    """How many are active at a token."""
+    tokens: Annotated[int, POSITIVE] = 1_000_000
+    """How many tokens to run the model on, rounded up to whole batches."""
+    passes: Annotated[int, POSITIVE] = 1
+    """How often to train on each token's activation, which costs far less than making it."""
+    batch_size: Annotated[int, POSITIVE] = 2048
+    """Tokens in each step, over all processes."""
+    context: Annotated[int, POSITIVE] = 64
+    """Tokens in each sequence, after its BOS."""
+    buffer: Annotated[int, POSITIVE] = 64
+    """How many batches of activations are held and shuffled together."""
+    held_out: Annotated[int, POSITIVE] = 32
+    """How many sequences to set aside to measure on."""
+    lr: Annotated[float | None, POSITIVE] = None
+    """Adam's learning rate. By default 2e-4 at 16,384 latents, falling with their square root."""
+    aux_weight: float = 1 / 32
+    """The weight of the loss that revives dead latents."""
+    dead_after: Annotated[int, POSITIVE] = 200_000
+    """A latent is dead if it has not fired for so many tokens."""
+    shards: Annotated[int, POSITIVE] = 1
+    """How many processes split the latents. Further groups of as many split the batch."""
+    checkpoint_every: Annotated[int, INCIDENTAL] = 500
     """Steps between checkpoints. At 0 there is one only on SIGTERM."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaeSettings(Checked):
+    sae: Annotated[str, PATH]
+    """An SAE's folder, or a published one as sae-lens's RELEASE:ID."""
+    sae_any_model: bool = False
+    """Use it although it names another model, such as the base of this one."""
+
+    def load_sae(self, model: "Model") -> "tt.Dictionary":
+        return tt.load_sae(self.sae, model, self.sae_any_model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions(Seeded):
+    """What a steering sweep tries."""
+
+    layers: tuple[int, ...] = ()
+    """The blocks after which to steer. By default the mask's, or else the SAE's."""
+    strengths: tuple[float, ...] = ()
+    """The multiples of a unit direction to add. By default 1 to 10, or if relative 0.1 to 1."""
+    relative: bool = False
+    """Take the strengths as multiples of the residual stream's norm."""
+    where: Where = "object"
+    """Steer at the object position, the question, the generated tokens, or `all` of these."""
+    features: tuple[int, ...] = ()
+    """The features to try. By default, those that most tell right answers from wrong ones."""
+    top: Annotated[int, POSITIVE] = 1
+    """How many features to pick in that way, and how many for each question's right object."""

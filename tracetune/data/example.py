@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import Literal
+from typing import Literal, get_args
 
-POSITIONS = ("control", "subject", "question_end", "object", "adverb", "conclusion", "answer")
+from tracetune.settings import Position
+
+POSITIONS: tuple[str, ...] = get_args(Position)
 
 Kind = Literal["yes/no", "choice", "open"]
 

@@ -53,7 +53,7 @@ class TreeAttention:
         cap: float | None,
     ) -> Float[Tensor, "row head width"]:
         heads, rows, width = query.shape
-        keys, values = self.memory.recall(self.layer, key, value)
+        keys, values = self.memory.recall(self.layer, key, value, self.plan.twins)
         trunk_rows = self.plan.trunk.to(query.device)
         trunk = keys.index_select(1, trunk_rows), values.index_select(1, trunk_rows)
         self.memory.offer_trunk(self.layer, *trunk)

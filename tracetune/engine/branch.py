@@ -1,6 +1,6 @@
 """What callers ask of the engine: branches, their edits, and the sites to read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tracetune.model.tokens import Tokens
 
-SiteKind = Literal["resid_pre", "pattern", "z", "attn_out", "mlp_out", "resid_post"]
+SiteKind = Literal["resid_pre", "pattern", "z", "attn_out", "mlp_in", "mlp_out", "resid_post"]
 SITE_KINDS = tuple(kind for kind in get_args(SiteKind) if kind != "pattern")
 """Those that hold a vector for each token, and can be edited."""
 Frozen = Literal["nothing", "heads", "heads and mlps"]
@@ -19,6 +19,7 @@ class Site(NamedTuple):
 
     `z` holds the heads' outputs side by side, before the output projection. `attn_out` and
     `mlp_out` are what is added to the residual stream, after any norm of their own.
+    `mlp_in` is what the MLP is given, after its norm.
     `pattern` is each head's attention over the text, padded with zeros, and is only for reading.
     """
 
@@ -60,6 +61,9 @@ class Edit:
     head: int | None = None
     combine: Callable[[Tensor, Tensor], Tensor] = replace
 
+    def at(self, position: int) -> "Edit":
+        return Edit(self.site, self.value, position, self.head, self.combine)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Branch:
@@ -68,3 +72,19 @@ class Branch:
     tokens: Tokens
     edits: tuple[Edit, ...] = ()
     read: tuple[int, ...] = (-1,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prompt:
+    """A text to continue, its edits, and the `ongoing` edits to make at each generated token."""
+
+    tokens: Tokens
+    edits: tuple[Edit, ...] = ()
+    ongoing: tuple[Edit, ...] = ()
+
+    def continued(self, reply: Sequence[int]) -> Branch:
+        """The whole text with all of its edits, read at its last token."""
+        length = len(self.tokens)
+        edits = [edit.at(edit.position % length) for edit in self.edits]
+        edits += [edit.at(length + at) for at in range(len(reply)) for edit in self.ongoing]
+        return Branch((*self.tokens, *reply), tuple(edits))

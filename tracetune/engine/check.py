@@ -23,6 +23,7 @@ def check_model(model: Model) -> None:
     text = tuple(model.tokenizer("The capital of France is Paris")["input_ids"][:8])
     other = (*text[:2], *text[:1:-1])
     sites = [Site(kind, layer) for layer in range(anatomy.layers) for kind in SITE_KINDS]
+    sites = [site for site in sites if site.kind != "z" or site.layer not in anatomy.headless]
     try:
         readings = Engine(model).run([Branch(other), Branch(text)], sites)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
@@ -30,15 +31,19 @@ def check_model(model: Model) -> None:
             raise
         raise unsupported(network, f"its blocks cannot share a prefix ({error})") from error
 
+    read = dict(zip(sites, readings, strict=True))
     for layer, block in enumerate(model.blocks):
-        before, z, attention, mlp, after = readings[len(SITE_KINDS) * layer :][: len(SITE_KINDS)]
+        before, attention = read[Site("resid_pre", layer)], read[Site("attn_out", layer)]
+        mlp, after = read[Site("mlp_out", layer)], read[Site("resid_post", layer)]
+        total = before.to(mlp.device) + attention + mlp
+        require(total, after, "its attention and MLP outputs do not sum to the residual stream")
+        if (z := read.get(Site("z", layer))) is None:
+            continue
         if z.shape[-1] != anatomy.heads * anatomy.head_width:
             raise unsupported(network, "its heads are not of the width that its config states")
         projected = block.get_submodule(anatomy.output)(z)
         if anatomy.attention_norm:
             projected = block.get_submodule(anatomy.attention_norm)(projected)
         require(projected, attention, "its heads do not sum to the attention output")
-        total = before.to(mlp.device) + attention + mlp
-        require(total, after, "its attention and MLP outputs do not sum to the residual stream")
     stock = network(torch.tensor([other, text], device=model.device), use_cache=False).logits
     require(model.logits(readings[-1]), stock[:, -1], "the engine does not reproduce its logits")

@@ -1,23 +1,42 @@
-"""Decoding many prompts off their shared prefix."""
+"""Decoding many prompts off their shared prefix, each with its own edits."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tracetune.engine.branch import Branch, Prompt, Source
 from tracetune.engine.engine import Engine
 from tracetune.engine.forward import Pass
-from tracetune.engine.layout import Layout
+from tracetune.engine.layout import Layout, Rows
 from tracetune.engine.memory import Pool
-from tracetune.engine.tree import Tree
 from tracetune.model.tokens import Tokens, shared_length
 
 Choose = Callable[[Float[Tensor, "text vocabulary"]], Int[Tensor, " text"]]
 
 _MOST_TEXTS = 256
 """Texts decoded together. Each holds a vocabulary's logits."""
+
+
+@dataclass
+class _Text:
+    index: int
+    prompt: Prompt
+    reply: list[int] = field(default_factory=list)
+    rows: Rows | None = None
+
+    @property
+    def depth(self) -> int:
+        """How many blocks run as they would without its edits."""
+        edits = self.prompt.edits + self.prompt.ongoing
+        return min((edit.site.depth for edit in edits), default=0)
+
+
+Step = Callable[[deque[_Text]], tuple[list[_Text], Float[Tensor, "text width"]]]
+"""Takes as many waiting texts as fit in a pass, and returns their last residual streams."""
 
 
 def greedy(logits: Tensor) -> Tensor:
@@ -27,7 +46,7 @@ def greedy(logits: Tensor) -> Tensor:
 @torch.no_grad()
 def generate(
     engine: Engine,
-    prompts: Sequence[Tokens],
+    prompts: Sequence[Tokens | Prompt],
     max_new_tokens: int,
     finished: Callable[[int, list[int]], bool] = lambda index, reply: False,
     choose: Choose = greedy,
@@ -36,61 +55,86 @@ def generate(
 
     The checkpoint's generation config plays no part.
     """
-    for prompt in prompts:
-        engine.model.require_room(len(prompt) + max_new_tokens)
-    for wave, rows in _waves(engine, prompts, max_new_tokens):
-        tree, prefix = engine.start(engine.model.anatomy.layers)
-        pool = Pool(prefix, tree.done + rows)
-        replies: dict[int, list[int]] = {index: [] for index in wave}
-        waiting = deque((index, list[int](), prompts[index]) for index in wave)
+    texts = [_Text(i, p if isinstance(p, Prompt) else Prompt(p)) for i, p in enumerate(prompts)]
+    for text in texts:
+        engine.model.require_room(len(text.prompt.tokens) + max_new_tokens)
+    for waiting, rows in _waves(engine, texts, max_new_tokens):
+        step = _uncached(engine) if engine.model.anatomy.headless else _cached(engine, rows)
         while waiting:
-            for index, path, token in _step(engine, tree, pool, waiting, choose):
-                reply = replies[index]
-                reply.append(token)
-                if len(reply) == max_new_tokens or finished(index, reply):
-                    yield index, tuple(reply)
+            fed, finals = step(waiting)
+            for text, token in zip(fed, choose(engine.model.logits(finals)).tolist(), strict=True):
+                text.reply.append(token)
+                if len(text.reply) == max_new_tokens or finished(text.index, text.reply):
+                    text.rows = None
+                    yield text.index, tuple(text.reply)
                 else:
-                    waiting.append((index, path, (token,)))
+                    waiting.append(text)
 
 
 def _waves(
-    engine: Engine, prompts: Sequence[Tokens], max_new_tokens: int
-) -> Iterator[tuple[list[int], int]]:
-    """Prompts whose keys and values fit the memory budget together, and the most rows they take."""
+    engine: Engine, texts: list[_Text], max_new_tokens: int
+) -> Iterator[tuple[deque[_Text], int]]:
+    """Texts whose keys and values fit the memory budget together, and the most rows they take."""
     anatomy, size = engine.model.anatomy, engine.model.network.dtype.itemsize
     budget = engine.memory // (2 * anatomy.layers * anatomy.kv_heads * anatomy.head_width * size)
-    wave: list[int] = []
+    wave: deque[_Text] = deque()
     rows = 0
-    for index in sorted(range(len(prompts)), key=prompts.__getitem__):
-        prompt = prompts[index]
-        shared = shared_length(prompts[wave[-1]], prompt[:-1]) if wave else 0
-        if wave and (
-            rows + len(prompt) - shared + max_new_tokens > budget or len(wave) == _MOST_TEXTS
-        ):
+    for text in sorted(texts, key=lambda text: text.prompt.tokens):
+        before = wave[-1].prompt.tokens if wave else ()
+        needed = _most_rows(text.prompt, before, max_new_tokens)
+        if wave and (rows + needed > budget or len(wave) == _MOST_TEXTS):
             yield wave, rows
-            wave, rows, shared = [], 0, 0
-        wave.append(index)
-        rows += len(prompt) - shared + max_new_tokens
+            wave, rows, needed = deque(), 0, _most_rows(text.prompt, (), max_new_tokens)
+        wave.append(text)
+        rows += needed
     if wave:
         yield wave, rows
 
 
-def _step(
-    engine: Engine,
-    tree: Tree,
-    pool: Pool,
-    waiting: deque[tuple[int, list[int], Tokens]],
-    choose: Choose,
-) -> list[tuple[int, list[int], int]]:
-    """Run the new tokens of as many waiting texts as fit in a pass, and choose each one's next."""
-    layout, fed = Layout(engine.model, tree), []
-    while waiting and layout.size < engine.rows:
-        index, path, tokens = waiting.popleft()
-        fed.append((index, layout.add_next(path, tokens)))
-    first = not pool.trunk
-    (final,) = Pass(engine.model, layout.plan(), pool, [engine.final]).run()
-    if first:
-        engine.remember(tree, pool)
-    tree.mark_done()
-    chosen = choose(engine.model.logits(final)).tolist()
-    return [(index, path, token) for (index, path), token in zip(fed, chosen, strict=True)]
+def _most_rows(prompt: Prompt, before: Tokens, max_new_tokens: int) -> int:
+    """An edited token may take two: its own, and one without the edit."""
+    length, edits = len(prompt.tokens), prompt.edits + prompt.ongoing * max_new_tokens
+    first = min((edit.position % length for edit in prompt.edits), default=length - 1)
+    rows = length - shared_length(before, prompt.tokens[:first]) + max_new_tokens
+    sources = sum(len(edit.value.tokens) for edit in edits if isinstance(edit.value, Source))
+    return rows + sources + (length - first + max_new_tokens if edits else 0)
+
+
+def _cached(engine: Engine, rows: int) -> Step:
+    layers = engine.model.anatomy.layers
+    tree, prefix = engine.start(layers)
+    pool = Pool(prefix, tree.done + rows)
+
+    def step(waiting: deque[_Text]) -> tuple[list[_Text], Tensor]:
+        # Texts that have said the same share the blocks below their edits, while that pays.
+        saved: Counter[tuple[int, int]] = Counter()
+        for text in waiting:
+            if text.rows:
+                saved[text.rows.clean[-1], text.reply[-1]] += text.depth
+        layout, fed = Layout(engine.model, tree), []
+        while waiting and layout.size < engine.rows:
+            fed.append(text := waiting.popleft())
+            if text.rows:
+                ongoing = tuple(edit.at(-1) for edit in text.prompt.ongoing)
+                shares = text.depth and saved[text.rows.clean[-1], text.reply[-1]] > layers
+                branch = Branch((*text.prompt.tokens, *text.reply), ongoing)
+                layout.add_next(branch, text.rows, text.depth if shares else None)
+            else:
+                layout.add(Branch(text.prompt.tokens, text.prompt.edits))
+        first = not pool.trunk
+        (finals,) = Pass(engine.model, layout.plan(), pool, [engine.final]).run()
+        if first:
+            engine.remember(tree, pool)
+        for text, rows in zip(fed, layout.finish(), strict=True):
+            text.rows = rows
+        return fed, finals
+
+    return step
+
+
+def _uncached(engine: Engine) -> Step:
+    def step(waiting: deque[_Text]) -> tuple[list[_Text], Tensor]:
+        fed = [waiting.popleft() for _ in range(len(waiting))]
+        return fed, engine.run(text.prompt.continued(text.reply) for text in fed)[0]
+
+    return step

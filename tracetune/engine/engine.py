@@ -84,7 +84,7 @@ class Engine:
 
     def remember(self, tree: Tree, memory: Memory) -> None:
         """Keep the trunk of the pass that has just run."""
-        if memory.trunk and not self._training():
+        if memory.trunk and not self._training() and not self.model.anatomy.headless:
             self._prefix_tokens = [tree.tokens[row] for row in tree.trunk]
             self._prefix = dict(memory.trunk)
 

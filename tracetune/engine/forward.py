@@ -15,6 +15,7 @@ from tracetune.engine.attention import IMPLEMENTATION, MaskRule, TreeAttention
 from tracetune.engine.branch import Frozen, Site, SiteKind
 from tracetune.engine.layout import Plan
 from tracetune.engine.memory import Memory
+from tracetune.engine.mixers import unshared
 from tracetune.model.model import Model
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -28,14 +29,17 @@ class Pass:
     sites: Sequence[Site]
     frozen: Frozen = "nothing"
     checkpointing: bool = False
+    entry: tuple[int, Float[Tensor, "row width"]] | None = None
+    """A block to start at, and the clean rows' residual stream before it."""
     _readings: dict[Site, Tensor] = field(default_factory=dict)
 
     def run(self) -> list[Float[Tensor, "reading width"]]:
         """What each site holds at the plan's rows. Blocks past the last site do not run."""
         last = max(site.blocks_needed for site in self.sites)
         calls = self._block_calls()
-        stream = calls[0][0][0][:, : self.plan.clean]
-        for depth in range(last + 1):
+        first, rows = self.entry or (0, calls[0][0][0][0, : self.plan.clean])
+        stream = rows[None]
+        for depth in range(first, last + 1):
             stream = self._widen(stream, depth)
             stream = self._visit(Site("resid_post", depth - 1), stream)
             stream = self._visit(Site("resid_pre", depth), stream)
@@ -112,14 +116,20 @@ class Pass:
 
             # A frozen part runs on the clean rows alone, and each variant takes its twin's output.
             heads_frozen, mlps_frozen = self.frozen != "nothing", self.frozen == "heads and mlps"
+            mixer = anatomy.mixer_at(layer)
+            if mixer != anatomy.attention:
+                module, heads_frozen = block.get_submodule(mixer), False
+                hooks.enter_context(_shadowed(module, partial(unshared, self.plan, module.forward)))
             if heads_frozen:
                 before(anatomy.attention, clean_only)
+            if wanted("mlp_in"):
+                before(anatomy.mlp, lambda args, kwargs: ((visit("mlp_in", args[0]),), kwargs))
             if mlps_frozen:
                 before(anatomy.mlp, clean_only)
             if heads_frozen or wanted("z"):
                 before(anatomy.output, lambda args, kwargs: ((visit("z", args[0]),), kwargs))
             if wanted("attn_out"):
-                after(anatomy.attention_norm or anatomy.attention, "attn_out")
+                after(anatomy.attention_norm or mixer, "attn_out")
             if mlps_frozen or wanted("mlp_out"):
                 after(anatomy.mlp_norm or anatomy.mlp, "mlp_out")
             hooks.enter_context(self._tree_attention())

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -14,7 +15,7 @@ from tracetune.engine.tiles import Tile, make_tiles
 from tracetune.engine.tree import Segment, Tree
 from tracetune.errors import InputError
 from tracetune.model.model import Model
-from tracetune.model.tokens import Tokens
+from tracetune.model.tokens import Tokens, shared_length
 
 _ROWS_PER_GROUP = 32
 """Variants of one text attend together in groups of this size, to gather their context once."""
@@ -61,6 +62,14 @@ class Plan:
     """For each branch, the rows of its whole text. There are none if any branch is edited."""
     counts: list[int]
     """How many readings each branch has."""
+    segments: list[Segment]
+
+
+class Rows(NamedTuple):
+    """Of a text that is being decoded: its own, and those of the same tokens without edits."""
+
+    own: list[int]
+    clean: list[int]
 
 
 @dataclass
@@ -81,6 +90,9 @@ class Layout:
         self._paths: dict[tuple[Tokens, int, int], list[int]] = {}
         self._cohorts: dict[tuple[int, int, int], _Cohort] = {}
         self._variant_rows = 0
+        self._edits: list[tuple[int, Edit]] = []
+        self._variants: list[int] = []
+        self._own_rows: dict[int, tuple[list[int], range]] = {}
 
     @property
     def size(self) -> int:
@@ -98,24 +110,35 @@ class Layout:
             cohort.members.append((len(self.reads), branch))
             self._variant_rows += len(path) - start
         for edit in branch.edits:
-            self._check(edit)
-            if isinstance(edit.value, Source):
-                self._source(edit.value)
+            self._prepare(edit)
         self.reads.append([path[position] for position in read])
         self._texts.append(path)
 
-    def add_next(self, path: list[int], tokens: Sequence[int]) -> list[int]:
-        """Continue the text whose rows are `path`, and read its last token."""
-        path = self.tree.add(tokens, len(path) + len(tokens) - 1, path)
+    def add_next(self, branch: Branch, rows: Rows, depth: int | None) -> None:
+        """Continue a text by the branch's last token, which its edits are at, and read that.
+
+        Below block `depth` it shares the work of the unedited text. With None, it shares nothing.
+        """
+        token, length = branch.tokens[-1:], len(rows.own)
+        if depth is None:
+            path = self.tree.add(token, length, rows.own, shared=False)
+            self._edits += [(path[-1], edit) for edit in branch.edits]
+        else:
+            path = self.tree.add(token, shared_length(*rows), rows.clean)
+            cohort = _Cohort([*rows.own, path[-1]], [(len(self.reads), branch)])
+            self._cohorts[depth, length, -1 - len(self.reads)] = cohort
+            self._variant_rows += 1
+        for edit in branch.edits:
+            self._prepare(edit)
         self.reads.append([path[-1]])
-        return path
+        self._texts.append(path)
 
     def plan(self) -> Plan:
         tree, device = self.tree, self.model.device
         twins = list(range(len(tree.tokens)))
         segments = list(tree.segments)
         starting = [0] * (self.model.anatomy.layers + 1)
-        edits: list[tuple[int, Edit]] = []
+        edits = list(self._edits)
         for (depth, start, _), cohort in sorted(self._cohorts.items()):
             context, own = cohort.path[:start], cohort.path[start:]
             group = max(1, _ROWS_PER_GROUP // len(own))
@@ -127,6 +150,7 @@ class Layout:
                     for at, position in enumerate(branch.read):
                         if position % length >= start:
                             self.reads[index][at] = shift + position % length
+                    self._own_rows[index] = context, range(len(twins), len(twins) + len(own))
                     twins += own
                 segments.append(Segment(context, range(first, len(twins)), len(members), depth))
             starting[depth] += len(own) * len(cohort.members)
@@ -134,8 +158,8 @@ class Layout:
         def numbers(values: list[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.long, device=device)
 
-        pending = twins[tree.done :]
-        positions = tree.positions + [tree.positions[row] for row in twins[len(tree.tokens) :]]
+        pending, self._variants = twins[tree.done :], twins[len(tree.tokens) :]
+        positions = tree.positions + [tree.positions[row] for row in self._variants]
         return Plan(
             tokens=numbers([tree.tokens[row] for row in pending]),
             positions=numbers(positions[tree.done :]),
@@ -148,7 +172,16 @@ class Layout:
             read=numbers([row for rows in self.reads for row in rows]) - tree.done,
             texts=None if self._cohorts else self._texts,
             counts=[len(rows) for rows in self.reads],
+            segments=segments,
         )
+
+    def finish(self) -> list[Rows]:
+        """Once the plan has run and its keys and values are kept: the rows of each text."""
+        self.tree.mark_done(self._variants)
+        texts = [Rows(path, path) for path in self._texts]
+        for index, (context, own) in self._own_rows.items():
+            texts[index] = Rows([*context, *own], texts[index].clean)
+        return texts
 
     def _path(self, tokens: Tokens, touched: int, last: int) -> list[int]:
         key = (tokens, touched, last)
@@ -161,9 +194,11 @@ class Layout:
         position = _absolute(source.position, source.tokens)
         return self._path(source.tokens, position, position)[-1]
 
-    def _check(self, edit: Edit) -> None:
+    def _prepare(self, edit: Edit) -> None:
         anatomy = self.model.anatomy
         check_site(self.model, edit.site, SITE_KINDS)
+        if isinstance(edit.value, Source):
+            self._source(edit.value)
         if edit.head is not None and not (edit.site.kind == "z" and 0 <= edit.head < anatomy.heads):
             raise InputError(
                 f"Cannot edit head {edit.head} at {edit.site}: "
@@ -208,6 +243,8 @@ def check_site(model: Model, site: Site, kinds: Sequence[str] = (*SITE_KINDS, "p
             f"There is no {site}: the layers are 0 to {model.anatomy.layers - 1}, "
             f"and the kinds are {', '.join(kinds)}."
         )
+    if site.kind in ("z", "pattern"):
+        model.anatomy.require_heads(site.layer)
 
 
 def _absolute(position: int, tokens: Tokens) -> int:

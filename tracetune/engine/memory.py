@@ -14,8 +14,8 @@ class Memory:
         self.prefix = prefix
         self.trunk: dict[int, KeysValues] = {}
 
-    def recall(self, layer: int, keys: Tensor, values: Tensor) -> KeysValues:
-        """The keys and values of every row of the tree, given those of the pending rows."""
+    def recall(self, layer: int, keys: Tensor, values: Tensor, twins: Tensor) -> KeysValues:
+        """The keys and values of every row of the tree, given those of the live pending rows."""
         if not self.prefix:
             return keys.contiguous(), values.contiguous()
         old_keys, old_values = self.prefix[layer]
@@ -34,11 +34,18 @@ class Pool(Memory):
         self._stores: dict[int, Float[Tensor, "2 kv_head row width"]] = {}
         self._filled: dict[int, int] = {}
 
-    def recall(self, layer: int, keys: Tensor, values: Tensor) -> KeysValues:
+    def recall(self, layer: int, keys: Tensor, values: Tensor, twins: Tensor) -> KeysValues:
+        # Later tokens attend to a variant in the blocks before it starts, too.
+        if len(missing := twins[keys.shape[1] :].to(keys.device)):
+            keys, values = (torch.cat([x, x.index_select(1, missing)], 1) for x in (keys, values))
         if layer not in self._stores:
-            keys, values = super().recall(layer, keys, values)
+            keys, values = super().recall(layer, keys, values, twins)
             self._stores[layer] = keys.new_empty(2, len(keys), self.capacity, keys.shape[2])
         store, start = self._stores[layer], self._filled.get(layer, 0)
         stop = self._filled[layer] = start + keys.shape[1]
         store[0, :, start:stop], store[1, :, start:stop] = keys, values
         return store[0], store[1]
+
+    def select(self, layer: int, rows: Tensor) -> KeysValues:
+        keys, values = self._stores[layer].index_select(2, rows.to(self._stores[layer].device))
+        return keys, values

@@ -41,17 +41,22 @@ class Tree:
         """The rows that all the pending texts start with."""
         return self._trunk or []
 
-    def add(self, tokens: Sequence[int], touched: int, after: Sequence[int] = ()) -> list[int]:
+    def add(
+        self, tokens: Sequence[int], touched: int, after: Sequence[int] = (), shared: bool = True
+    ) -> list[int]:
         """The rows of the text that continues the rows `after` with `tokens`.
 
-        From position `touched` on they are pending rows, which can be read or edited.
+        From position `touched` on they are pending rows, which can be read or edited. No other
+        text gets rows that are not `shared`.
         """
         path, first = list(after), len(self.tokens)
         for token in tokens:
             key = (path[-1] if path else -1, token)
-            row = self._children.get(key)
+            row = self._children.get(key) if shared else None
             if row is None or (row < self.done and len(path) >= touched):
-                row = self._children[key] = len(self.tokens)
+                row = len(self.tokens)
+                if shared:
+                    self._children[key] = row
                 self.tokens.append(token)
                 self.positions.append(len(path))
             path.append(row)
@@ -64,5 +69,8 @@ class Tree:
             self._trunk = trunk[: shared_length(trunk, self._trunk)]
         return path
 
-    def mark_done(self) -> None:
+    def mark_done(self, variants: Sequence[int] = ()) -> None:
+        """The pass has run. It may have added an edited variant of each of some rows."""
+        self.tokens += [self.tokens[row] for row in variants]
+        self.positions += [self.positions[row] for row in variants]
         self.done, self.segments, self._trunk = len(self.tokens), [], None

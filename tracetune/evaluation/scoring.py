@@ -13,9 +13,16 @@ from tracetune.evaluation.answering import replies
 from tracetune.evaluation.results import Evaluation, Record
 from tracetune.model.model import Model
 from tracetune.settings import MAX_NEW_TOKENS
+from tracetune.steering.replies import replies_under
+from tracetune.steering.vector import Steering
 
 
-def evaluate(model: Model, *sets: Questions, max_new_tokens: int = MAX_NEW_TOKENS) -> Evaluation:
+def evaluate(
+    model: Model,
+    *sets: Questions,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    steering: Steering | None = None,
+) -> Evaluation:
     """Answer every question. The first set is in domain, and the others are out of domain."""
     names = [questions.name for questions in sets]
     if len(set(names)) < len(names):
@@ -23,7 +30,8 @@ def evaluate(model: Model, *sets: Questions, max_new_tokens: int = MAX_NEW_TOKEN
     records: list[Record] = []
     for questions in sets:
         prompter = Prompter(model, questions.shots)
-        answer = partial(replies, Engine(model), prompter, max_new_tokens=max_new_tokens)
+        reply = partial(replies_under, steering) if steering else replies
+        answer = partial(reply, Engine(model), prompter, max_new_tokens=max_new_tokens)
         texts: Sequence[str] = ranks.spread(answer, questions.examples)
         records += map(partial(_record, questions.name), questions.examples, texts)
     return Evaluation(records, model.identity.name, model.tuned_parameters)

@@ -22,6 +22,7 @@ from tracetune.interpret.trace import Hop, Link, Trace
 from tracetune.model.model import Model
 from tracetune.model.tokens import Passage, decode
 from tracetune.progress import track
+from tracetune.sae.dictionary import Dictionary
 from tracetune.settings import MAX_NEW_TOKENS, TraceOptions
 
 
@@ -29,9 +30,13 @@ class Tracer:
     """Traces with one engine, so that worked examples are computed once for all hops."""
 
     def __init__(
-        self, model: Model, options: TraceOptions | None = None, assistant: Assistant | None = None
+        self,
+        model: Model,
+        options: TraceOptions | None = None,
+        assistant: Assistant | None = None,
+        sae: Dictionary | None = None,
     ) -> None:
-        self.model, self.engine = model, Engine(model)
+        self.model, self.engine, self.sae = model, Engine(model), sae
         self.options, self.assistant = options or TraceOptions(), assistant
         if not (self.options.layer or 0) < model.anatomy.layers:
             raise InputError(
@@ -108,6 +113,7 @@ class Tracer:
             options.heads,
             options.links,
             self.assistant,
+            self.sae,
         )
         first, start = hopper.first, self._start(passage, answer)
         if start <= first:

@@ -21,9 +21,12 @@ from tracetune.interpret.patching import head_patches, measure_variants
 from tracetune.interpret.swaps import ask_for_swap, swaps
 from tracetune.interpret.trace import Hop, KeyHead, Link
 from tracetune.model.tokens import Passage, Prediction, Tokens, decode
+from tracetune.sae.dictionary import Dictionary
+from tracetune.sae.relevance import ActiveFeature, active_features
 from tracetune.settings import Effect
 
 _SWAPS = 5
+_FEATURES = 64
 _SINK = 0.3
 """A token that draws this share of all heads' attention draws it whatever it says."""
 _WORTH_FOLLOWING = 0.1
@@ -58,6 +61,7 @@ class Hopper:
     heads: int
     links: int
     assistant: Assistant | None
+    sae: Dictionary | None
 
     @property
     def first(self) -> int:
@@ -84,6 +88,7 @@ class Hopper:
         sites = [
             *lens_sites(model),
             *(Site(kind, at) for kind in ("z", "pattern") for at in layers),
+            *([self.sae.site] if self.sae else []),
         ]
         clean = passage.tokens[: goal.token + 1]
         variants = [self._encode(text) + clean[-1:] for text in texts]
@@ -111,7 +116,14 @@ class Hopper:
             heads=heads,
             links=self._links(heads, goal.token - self.first),
             curves=dict(zip(COMPONENTS, curves.round(6).tolist(), strict=True)),
+            features=self._features(here),
         )
+
+    def _features(self, here: dict[Site, Tensor]) -> list[ActiveFeature]:
+        if self.sae is None:
+            return []
+        codes = self.sae.encode(here[self.sae.site][None])[0]
+        return active_features(self.engine.model, self.sae, codes, _FEATURES)
 
     def _encode(self, changed: str) -> Tokens:
         text, special = (

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from tracetune.report.notebook import framed
+from tracetune.sae.relevance import ActiveFeature
 from tracetune.stored import write_stored
 
 
@@ -42,6 +43,8 @@ class Hop:
     links: list[Link]
     curves: dict[str, list[list[float]]]
     """For each component and layer, the lens probability of the target and of the rival."""
+    features: list[ActiveFeature]
+    """Of the SAE, if there is one, where the hop is read."""
 
 
 @dataclass(frozen=True)

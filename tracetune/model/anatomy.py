@@ -26,6 +26,13 @@ class Anatomy:
     attention_norm: str | None
     """The norm between attention and the residual stream, as in Gemma-2."""
     mlp_norm: str | None
+    mlp_output: str | None
+    """The projection from the neurons to the stream. A mixture of experts has none."""
+    convolution: str | None
+    headless: frozenset[int]
+    """The layers that have the convolution in place of attention, as in LFM2."""
+    parallel: bool
+    """Whether the MLP reads the stream from before attention, as in GPT-NeoX."""
 
     layers: int
     heads: int
@@ -37,6 +44,16 @@ class Anatomy:
     def group(self, head: int) -> int:
         """The key-value head that a query head reads."""
         return head // (self.heads // self.kv_heads)
+
+    def mixer_at(self, layer: int) -> str:
+        return self.convolution if self.convolution and layer in self.headless else self.attention
+
+    def require_heads(self, layer: int) -> None:
+        if layer in self.headless:
+            raise InputError(
+                f"Layer {layer} of this {self.family} model has a convolution in place of heads. "
+                "Use the commands that work on the residual stream or the MLPs."
+            )
 
 
 def unsupported(network: PreTrainedModel, reason: str) -> InputError:
@@ -61,6 +78,8 @@ def find_anatomy(network: PreTrainedModel) -> Anatomy:
         block = parts["blocks"].submodules
         attention, projections = block["attn"].name, block["attn"].submodules
         inputs = ["qkv"] if "qkv" in projections else ["q", "k", "v"]
+        layers, mlp = network.get_submodule(parts["blocks"].name), block["mlp"]
+        convolution = block["conv"].name if "conv" in block else None
         anatomy = Anatomy(
             family=config.model_type,
             blocks=parts["blocks"].name,
@@ -68,9 +87,13 @@ def find_anatomy(network: PreTrainedModel) -> Anatomy:
             attention=attention,
             qkv=tuple(f"{attention}.{projections[name].name}" for name in inputs),
             output=f"{attention}.{projections['o'].name}",
-            mlp=block["mlp"].name,
+            mlp=mlp.name,
             attention_norm=block["ln1_post"].name if "ln1_post" in block else None,
             mlp_norm=block["ln2_post"].name if "ln2_post" in block else None,
+            mlp_output=f"{mlp.name}.{out.name}" if (out := mlp.submodules.get("out")) else None,
+            convolution=convolution,
+            headless=frozenset(i for i, at in enumerate(layers) if hasattr(at, convolution or "")),
+            parallel=getattr(config, "use_parallel_residual", "ln2" not in block),
             layers=sizes.n_layers,
             heads=sizes.n_heads,
             kv_heads=sizes.n_key_value_heads or sizes.n_heads,
@@ -78,8 +101,9 @@ def find_anatomy(network: PreTrainedModel) -> Anatomy:
             width=sizes.d_model,
             context=_context(config.get_text_config()),
         )
-        for layer in network.get_submodule(anatomy.blocks):
-            for path in (*anatomy.qkv, anatomy.output, anatomy.mlp):
+        for index, layer in enumerate(layers):
+            heads = () if index in anatomy.headless else (*anatomy.qkv, anatomy.output)
+            for path in (*heads, anatomy.mlp):
                 layer.get_submodule(path)
     except (KeyError, AttributeError) as error:
         raise unsupported(network, "not every block has plain attention and an MLP") from error

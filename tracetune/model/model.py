@@ -91,8 +91,9 @@ class Model:
 
 def _digest(network: PreTrainedModel, anatomy: Anatomy) -> str:
     digest = hashlib.sha256()
-    for block in network.get_submodule(anatomy.blocks):
-        weight = block.get_submodule(anatomy.output).weight
+    for layer, block in enumerate(network.get_submodule(anatomy.blocks)):
+        path = anatomy.mlp if layer in anatomy.headless else anatomy.output
+        weight = next(block.get_submodule(path).parameters())
         with gathered(weight):
             digest.update(
                 weight.detach().flatten()[:256].bfloat16().float().cpu().numpy().tobytes()

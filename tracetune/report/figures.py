@@ -145,6 +145,37 @@ def history(steps: pd.DataFrame) -> go.Figure:
         "preference for the right object": ["lens/mlp_preference", "lens/final_preference"],
         "drift on plain text": ["drift/kl"],
     }
+    return _history(steps, panels)
+
+
+def sae_history(steps: pd.DataFrame) -> go.Figure:
+    measures = ("explained_variance", "dead_latents", "loss_recovered")
+    return _history(steps, {m.replace("_", " "): list(steps.filter(like=m)) for m in measures})
+
+
+def grids(
+    table: pd.DataFrame, x: str, y: str, value: str, by: str, title: str, **scale: float
+) -> go.Figure:
+    """A heat map for each group, on one colour scale."""
+    groups = dict(list(table.groupby(by, sort=False)))
+    columns = min(3, len(groups))
+    rows = -(-len(groups) // columns)
+    names = [escape(str(name), quote=False) for name in groups]
+    figure = make_subplots(rows, columns, subplot_titles=names, vertical_spacing=0.3 / rows)
+    for index, group in enumerate(groups.values()):
+        grid = group.pivot_table(value, y, x, dropna=False, sort=False)
+        across, down = ([escape(str(v), quote=False) for v in at] for at in (grid, grid.index))
+        cells = go.Heatmap(
+            z=grid.to_numpy().tolist(), x=across, y=down, coloraxis="coloraxis", name=""
+        )
+        figure.add_trace(cells, index // columns + 1, index % columns + 1)
+    figure.update_xaxes(type="category").update_xaxes(title=x, row=rows)
+    figure.update_yaxes(type="category").update_yaxes(title=y, col=1)
+    figure.update_layout(coloraxis={"colorscale": "Blues", **scale})
+    return _styled(figure, title, 140 + rows * min(340, 100 + 16 * table[y].nunique()))
+
+
+def _history(steps: pd.DataFrame, panels: dict[str, list[str]]) -> go.Figure:
     panels = {
         title: kept for title, names in panels.items() if (kept := [n for n in names if n in steps])
     }

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -32,8 +32,8 @@ class RunFolder:
 
         Another run's results are refused, or with `supersede` set aside once the new ones are done.
         """
-        inputs, overwrite = self._inputs(), self.settings.overwrite
-        finished, started = _manifest(self.out), _manifest(self.draft)
+        inputs, overwrite = self._inputs(asdict(self.settings)), self.settings.overwrite
+        finished, started = self._known(self.out), self._known(self.draft)
         if finished and not overwrite:
             complete = all((self.out / name).exists() for name in finished["files"])
             if finished["inputs"] == inputs and complete:
@@ -81,9 +81,19 @@ class RunFolder:
                 folder.mkdir(parents=True, exist_ok=True)
                 path.rename(folder / path.name)
 
-    def _inputs(self) -> dict[str, Any]:
-        incidental, paths = self.settings.marked(INCIDENTAL), self.settings.marked(PATH)
-        inputs = {k: v for k, v in asdict(self.settings).items() if k not in incidental}
+    def _known(self, folder: Path) -> dict[str, Any]:
+        """Its manifest. A setting that was added since it was written counts at its default."""
+        manifest = _manifest(folder)
+        if manifest and manifest["command"] == self.command:
+            known = manifest["inputs"]
+            new = {f.name: f.default for f in fields(self.settings) if f.name not in known}
+            manifest["inputs"] = self._inputs(new) | known
+        return manifest
+
+    def _inputs(self, values: dict[str, Any]) -> dict[str, Any]:
+        incidental = self.settings.marked(INCIDENTAL)
+        paths = {k: values[k] for k in self.settings.marked(PATH) if k in values}
+        inputs = {k: v for k, v in values.items() if k not in incidental}
         for name, value in paths.items():
             names = filter(None, [value] if isinstance(value, str) else value or [])
             inputs[name] = [_fingerprint(Path(n)) if Path(n).exists() else n for n in names]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
     from tracetune.interpret.trace import Trace
+    from tracetune.steering.sweep import Sweep
 
 superseding = ContextVar("superseding", default=False)
 """Whether results of other inputs are set aside, as in a chain, in place of being refused."""
@@ -87,6 +88,14 @@ class Run:
     def traces(self, traces: Sequence["Trace"]) -> None:
         """Draw them in the page, which then goes to W&B too."""
         self.sections += [{"trace": asdict(trace)} for trace in traces]
+
+    def sweep(self, sweep: "Sweep", title: str) -> None:
+        self.table("overview", sweep.overview(), title, rows=len(sweep.chosen))
+        self.table("sweep", sweep.table())
+        self.table("trials", sweep.trials)
+        for measure in (*sweep.rates, *sweep.means):
+            self.figure(measure, sweep.figure(measure))
+        self.summary(sweep.metrics())
 
     def save(self, write: Callable[[Path], object], name: str = "", artifact: str = "") -> None:
         """Call `write` with the folder, or with the path of `name` in it."""

@@ -42,6 +42,25 @@ function curveChart(name, points, labels) {
   );
 }
 
+function words(list) {
+  const shown = list.map((word) => element("code", {}, word.replaceAll("\n", "↵")));
+  return element("td", { class: "decoded" }, ...shown);
+}
+
+function table(titles, rows) {
+  const header = element("tr", {}, ...titles.map((title) => element("th", {}, title)));
+  return element("table", {}, element("thead", {}, header), element("tbody", {}, ...rows));
+}
+
+function featuresList(features) {
+  const rows = features.map(({ feature, activation, promotes, link }) => {
+    const name = link ? element("a", { href: link, target: "_blank" }, String(feature)) : String(feature);
+    return element("tr", {}, element("td", {}, name), element("td", {}, activation.toPrecision(3)), words(promotes));
+  });
+  const title = element("summary", {}, `${features.length} active SAE features`);
+  return element("details", { class: "features" }, title, table(["feature", "activation", "promotes"], rows));
+}
+
 function drawTrace(root, trace) {
   const arcs = element("svg");
   const details = element("div", { class: "details" });
@@ -91,18 +110,15 @@ function drawTrace(root, trace) {
     const rows = hop.heads.map((head) => {
       const shown = head.attention.reduce((sum, weight) => sum + weight, 0);
       const cells = [`${head.layer}.${head.head}`, head.score.toPrecision(2), `${Math.round(100 * shown)}%`];
-      const decoded = head.decoded.map((word) => element("code", {}, word.replaceAll("\n", "↵")));
       const row = element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-      row.append(element("td", { class: "decoded" }, ...decoded));
+      row.append(words(head.decoded));
       return clickable(row, () => {
         rows.forEach((other) => other.classList.toggle("selected", other === row));
         shade(head.attention);
       });
     });
     rows[0]?.click();
-    const titles = ["head", "effect", "attention on this text", "top tokens of its output"];
-    const header = element("tr", {}, ...titles.map((title) => element("th", {}, title)));
-    return element("table", {}, element("thead", {}, header), element("tbody", {}, ...rows));
+    return table(["head", "effect", "attention on this text", "top tokens of its output"], rows);
   }
 
   function select(index) {
@@ -124,6 +140,7 @@ function drawTrace(root, trace) {
       say(current.counterfactual ? `Counterfactual: ${current.counterfactual}` : "The trace ends here: no counterfactual changed this token."),
       ...(current.heads.length ? [headsTable(current)] : []),
       element("div", { class: "curves" }, ...charts),
+      ...(current.features?.length ? [featuresList(current.features)] : []),
     );
   }
 

@@ -93,6 +93,6 @@ class Tracker:
             reinit="create_new",
             settings=wandb.Settings(silent=mode != "online", console="off"),
         )
-        if run.job_type == "train ssft":
+        if run.job_type.startswith("train"):
             run.define_metric("*", step_metric=STEP)
         return run

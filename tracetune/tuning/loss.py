@@ -9,8 +9,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tracetune.data.prompts import Lesson
-from tracetune.engine.branch import Branch
 from tracetune.engine.engine import Engine
+from tracetune.engine.likelihood import scored
 from tracetune.model.model import Model
 
 
@@ -25,10 +25,7 @@ class SummedLoss(nn.Module):
 
     def forward(self, lessons: Sequence[Lesson]) -> Float[Tensor, ""]:
         self.network.eval()  # dropout and routing noise would give each lesson another prefix
-        branches = [
-            Branch(tokens, read=tuple(range(start - 1, len(tokens) - 1)))
-            for tokens, start in lessons
-        ]
+        branches = [scored(tokens, start) for tokens, start in lessons]
         labels = [token for tokens, start in lessons for token in tokens[start:]]
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.autocast):
             logits = self.model.logits(*self.engine.run(branches))

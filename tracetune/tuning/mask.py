@@ -38,6 +38,7 @@ class Mask:
                     f"{anatomy.layers - 1}. Use a mask made for this model."
                 )
         for layer, head in self.heads:
+            anatomy.require_heads(layer)
             if not 0 <= head < anatomy.heads:
                 raise InputError(
                     f"The mask names head {layer}.{head}, and a layer has heads 0 to "

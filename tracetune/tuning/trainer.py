@@ -13,30 +13,25 @@ from tracetune import ranks
 from tracetune.data.example import Questions
 from tracetune.data.prompts import Lesson, Prompter
 from tracetune.engine.check import check_model
-from tracetune.errors import InputError, Preempted
+from tracetune.errors import InputError
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
 from tracetune.model.tokens import shared_length
-from tracetune.progress import track
 from tracetune.settings import Recipe
 from tracetune.stored import write_stored
 from tracetune.tuning.adapter import RECORD, continue_from, read_record
 from tracetune.tuning.backends import DeepSpeed, Plain, uses_deepspeed
-from tracetune.tuning.checkpoints import Checkpoints, deferred_sigterm
+from tracetune.tuning.checkpoints import Checkpoints
 from tracetune.tuning.footprint import estimate_footprint, free_memory, used_memory
+from tracetune.tuning.loop import Loop
 from tracetune.tuning.loss import SummedLoss
 from tracetune.tuning.mask import Mask, name_heads
 from tracetune.tuning.methods import attach, plan_tuning
 
 _RATES = {"ssft": 5e-5, "sft": 1e-5, "lora": 2e-4}
-_DECAYS = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-}
 
 
-class Trainer:
+class Trainer(Loop):
     """Tunes `model` in place."""
 
     def __init__(
@@ -50,7 +45,7 @@ class Trainer:
         start_from: str | Path | None = None,
     ) -> None:
         """`start_from` is an adapter of the same method and mask, to train further."""
-        self.model, self.recipe, self.step = model, recipe or Recipe(), 0
+        self.model, self.recipe = model, recipe or Recipe()
         if model.tuned_parameters:
             raise InputError("This model is already tuned. Load it afresh, and use `start_from`.")
         model.require_same(mask.model if mask else None, "The mask")
@@ -64,6 +59,7 @@ class Trainer:
         self.lessons = data
         model.require_room(max(len(lesson.tokens) for lesson in data) - 1)
         self.total_steps = self.recipe.epochs * math.ceil(len(data) / self.recipe.batch_size)
+        self.schedule, self.peak_rate = self.recipe, self.recipe.lr or _RATES[self.recipe.method]
 
         network, self.dtype = model.network, model.network.dtype
         self.tuning = plan_tuning(network, model.anatomy, mask, self.recipe)
@@ -82,36 +78,6 @@ class Trainer:
         self.checkpoints = Checkpoints(Path(checkpoints), self.backend) if checkpoints else None
         if sharded:  # it could not run until DeepSpeed had wrapped it
             check_model(model)
-
-    @property
-    def done(self) -> bool:
-        return self.step == self.total_steps
-
-    def resume(self) -> int:
-        """Go on from the newest checkpoint, if there is one, and return its step."""
-        self.step = self.checkpoints.resume() if self.checkpoints else 0
-        return self.step
-
-    def steps(self) -> Iterator[dict[str, float]]:
-        """Train, yielding each step's metrics. On SIGTERM, checkpoint and raise Preempted."""
-        with deferred_sigterm() as sigterm:
-            remaining = range(self.step, self.total_steps)
-            for step in track(remaining, "Training", len(remaining)):
-                metrics = self._learn(self._batch(step), self._rate(step))
-                self.step = step + 1
-                yield {"train/step": self.step, **metrics}
-                stop, every = any(ranks.gather([sigterm.is_set()])), self.recipe.checkpoint_every
-                if self.checkpoints and (stop or (every and self.step % every == 0)):
-                    self.checkpoints.save(self.step)
-                if stop:
-                    raise Preempted(
-                        f"Stopped after step {self.step}. Run the same command to resume."
-                    )
-
-    def train(self) -> list[float]:
-        """Resume, run to the end, and return the losses."""
-        self.resume()
-        return [metrics["train/loss"] for metrics in self.steps()]
 
     def save(self, folder: str | Path) -> None:
         """Write a stock PEFT adapter, or after `sft` a whole model. All processes call this."""
@@ -172,14 +138,8 @@ class Trainer:
         order = random.Random(f"{self.recipe.seed} {epoch}").sample(self.lessons, len(self.lessons))
         return order[index * self.recipe.batch_size :][: self.recipe.batch_size]
 
-    def _rate(self, step: int) -> float:
-        peak, warmup = self.recipe.lr or _RATES[self.recipe.method], self.recipe.warmup_steps
-        if step < warmup:
-            return peak * (step + 1) / warmup
-        return peak * _DECAYS[self.recipe.schedule]((step - warmup) / (self.total_steps - warmup))
-
-    def _learn(self, batch: list[Lesson], rate: float) -> dict[str, float]:
-        began, processes = time.perf_counter(), ranks.count()
+    def _learn(self, step: int, rate: float) -> dict[str, float]:
+        began, processes, batch = time.perf_counter(), ranks.count(), self._batch(step)
         targets = sum(len(tokens) - start for tokens, start in batch)
         passes = math.ceil(len(batch) / processes / self.micro_batch_size)
         self.backend.set_rate(rate)
@@ -195,20 +155,7 @@ class Trainer:
         seconds = time.perf_counter() - began
         return {
             "train/loss": loss,
-            "train/lr": rate,
             "train/grad_norm": norm,
             "train/tokens_per_second": sum(len(tokens) for tokens, _ in batch) / seconds,
             "train/memory_gb": used_memory(self.model.device) / 1e9,
         }
-
-    def _finite(self, value: float, what: str) -> float:
-        if math.isfinite(value):
-            return value
-        kept = ""
-        if self.checkpoints:
-            self.checkpoints.discard(self.step)
-            if good := [step for step in self.checkpoints.steps() if step < self.step]:
-                kept = f" The last good state is in {self.checkpoints.folder}/step-{good[-1]}."
-        raise FloatingPointError(
-            f"The {what} is {value} at step {self.step + 1}. Lower --lr.{kept}"
-        )

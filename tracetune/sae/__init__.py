@@ -1,0 +1,1 @@
+"""Sparse autoencoders: loading, training, and reading their features."""

@@ -1,0 +1,148 @@
+"""A Top-K SAE's losses and gradients, with one dense product and no batch × latents matrix."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from tracetune.sae.mesh import Group
+
+_SCORES = {"cpu": 2**24}
+"""How many pre-activations to hold at once. Other devices hold sixteen times as many."""
+_RUN = 32
+"""The largest of many scores lie in the runs of this length that have the largest maxima."""
+
+
+class Codes(NamedTuple):
+    """Each row's chosen latents. Those that are not `on` have the value zero."""
+
+    latents: Int[Tensor, "row k"]
+    values: Float[Tensor, "row k"]
+    on: Bool[Tensor, "row k"]
+
+
+class TopK(nn.Module):
+    """This process's share of the latents. All of `shards` call each method on the same rows."""
+
+    def __init__(
+        self, width: int, latents: int, k: int, seed: int = 0, shards: Group | None = None
+    ) -> None:
+        super().__init__()
+        self.k, self.shards = k, shards or Group()
+        draw, own = torch.Generator().manual_seed(seed), latents // self.shards.size
+        for _ in range(self.shards.index + 1):  # so that the draws do not depend on the sharding
+            directions = torch.rand(own, width, generator=draw).sub_(0.5)
+        self.decoder = nn.Parameter(nn.functional.normalize(directions), requires_grad=False)
+        # At half the length, k random latents rebuild about as much of a vector as they can.
+        self.encoder = nn.Parameter(self.decoder / 2, requires_grad=False)
+        self.encoder_bias = nn.Parameter(torch.zeros(own), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(width), requires_grad=False)
+
+    def forward(self, rows: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+        return self._decode(self._encode(rows - self.bias, None, 0)[0]) + self.bias
+
+    def backward(
+        self, rows: Float[Tensor, "row width"], dead: Bool[Tensor, " latent"], aux_weight: float
+    ) -> tuple[Float[Tensor, " 2"], Bool[Tensor, " latent"]]:
+        """Set the gradients. Return the main and auxiliary losses, and which latents fired.
+
+        In the auxiliary loss the top dead latents rebuild the error, as in Gao et al. (2024).
+        """
+        count = int(self.shards.sum(dead.sum())) if aux_weight else 0
+        wanted, centred = rows.shape[1] // 2, rows - self.bias
+        main, aux = self._encode(centred, dead.nonzero()[:, 0], min(wanted, count))
+        error = self._decode(main) - centred
+        terms = [(main, error, 1.0)]
+        if aux:
+            terms.append((aux, self._decode(aux) + error, aux_weight * min(count / wanted, 1)))
+
+        losses = rows.new_zeros(2)
+        self.zero_grad()
+        for number, (codes, residual, weight) in enumerate(terms):
+            losses[number] = weight * residual.square().sum() / len(rows)
+            self._accumulate(codes, residual * (2 * weight / len(rows)), centred)
+        through_encoder = self.shards.sum(self.encoder.T @ self.encoder_bias.grad)
+        self.bias.grad = 2 * error.mean(0) - through_encoder
+        fired = torch.zeros_like(dead).index_fill_(0, main.latents[main.on], True)
+        return losses, fired
+
+    def project_gradient(self) -> None:
+        """Drop the part that would only change the decoder rows' lengths."""
+        if (gradient := self.decoder.grad) is not None:
+            along = torch.bmm(gradient[:, None], self.decoder[..., None])[:, 0]
+            gradient.addcmul_(along, self.decoder, value=-1)
+
+    def normalise(self) -> None:
+        self.decoder.div_(self.decoder.norm(dim=1, keepdim=True))
+
+    def _encode(
+        self, centred: Tensor, dead: Tensor | None, k_aux: int
+    ) -> tuple[Codes, Codes | None]:
+        budget = _SCORES.get(centred.device.type, 16 * _SCORES["cpu"])
+        chunks = centred.split(max(1, budget // len(self.encoder)))
+        space = centred.new_empty(len(chunks[0]), len(self.encoder))
+        tops, dead_tops = [], []
+        for chunk in chunks:
+            scores = torch.addmm(self.encoder_bias, chunk, self.encoder.T, out=space[: len(chunk)])
+            tops.append(_largest(scores, self.k))
+            if dead is not None and k_aux:
+                values, places = _largest(scores.index_select(1, dead), k_aux)
+                dead_tops.append((values, dead[places]))
+        main = self._overall(tops, self.k)
+        main = Codes(main.latents, main.values.relu(), main.values > 0)
+        return main, self._overall(dead_tops, k_aux) if dead_tops else None
+
+    def _overall(self, tops: list[tuple[Tensor, Tensor]], k: int) -> Codes:
+        """Of this shard's best latents, keep on those that are among the best of all shards."""
+        values, index = map(torch.cat, zip(*tops, strict=True))
+        missing = (0, k - values.shape[1])
+        values = nn.functional.pad(values, missing, value=-torch.inf)
+        everyone = self.shards.cat(values, 1)
+        won = torch.zeros_like(everyone, dtype=torch.bool)
+        on = won.scatter_(1, everyone.topk(k, sorted=False).indices, True).split(k, 1)
+        own = on[self.shards.index]
+        return Codes(nn.functional.pad(index, missing), values.where(own, 0), own)
+
+    def _decode(self, codes: Codes) -> Float[Tensor, "row width"]:
+        own = nn.functional.embedding_bag(
+            codes.latents, self.decoder, mode="sum", per_sample_weights=codes.values
+        )
+        return self.shards.sum(own)
+
+    def _accumulate(self, codes: Codes, upstream: Tensor, centred: Tensor) -> None:
+        """`upstream` is the loss's gradient in what the codes decode to."""
+        k, latents = codes.latents.shape[1], len(self.decoder)
+        size = max(1, _SCORES.get(upstream.device.type, 2**32) // (16 * k * upstream.shape[1]))
+        parts = zip(codes.latents.split(size), upstream.split(size), strict=True)
+        slopes = torch.cat(
+            [
+                torch.bmm(up[:, None], nn.functional.embedding(at, self.decoder).mT)
+                for at, up in parts
+            ]
+        )[:, 0].mul_(codes.on)
+
+        # Sorted by latent, each latent's gradient is one weighted sum of rows.
+        used, order = codes.latents.flatten().sort(stable=True)
+        offsets = torch.searchsorted(used, torch.arange(latents, device=used.device))
+        for weight, table, scales in (
+            (self.decoder, upstream, codes.values),
+            (self.encoder, centred, slopes),
+            (self.encoder_bias, centred.new_ones(len(centred), 1), slopes),
+        ):
+            gradient = nn.functional.embedding_bag(
+                order // k, table, offsets, mode="sum", per_sample_weights=scales.flatten()[order]
+            ).view_as(weight)
+            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+
+
+def _largest(scores: Float[Tensor, "row score"], k: int) -> tuple[Tensor, Tensor]:
+    """`topk`, or all the scores where there are fewer. Most are read once, and never sorted."""
+    if scores.shape[1] % _RUN or scores.shape[1] < 4 * k * _RUN:
+        values, places = scores.topk(min(k, scores.shape[1]), sorted=False)
+        return values, places
+    runs = scores.unflatten(1, (-1, _RUN))
+    best = runs.amax(-1).topk(k, sorted=False).indices
+    finalists = runs.gather(1, best[..., None].expand(-1, -1, _RUN)).flatten(1)
+    values, places = finalists.topk(k, sorted=False)
+    return values, best.gather(1, places // _RUN) * _RUN + places % _RUN

@@ -1,0 +1,1 @@
+"""Adding a direction to the residual stream, and sweeping over how."""
