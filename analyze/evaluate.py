@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import PATH, DataSettings, Split
+from tracetune.settings import PATH, DataSettings, Scoring, Split
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
     split: Split = "test"
     """The split of --data to answer."""
+    scoring: Scoring = "generate"
+    """Parse the model's reply, or take the option whose text it finds likeliest."""
     steering: Annotated[str | None, PATH] = None
     """Answer while steered by the steering.json that `steer sweep` wrote."""
 
@@ -21,7 +23,11 @@ def main(settings: Settings) -> None:
         run.note(*(note for questions in sets for note in questions.notes))
         steering = tt.Steering.load(settings.steering) if settings.steering else None
         evaluation = tt.evaluate(
-            settings.load_model(), *sets, max_new_tokens=settings.max_new_tokens, steering=steering
+            settings.load_model(*sets),
+            *sets,
+            max_new_tokens=settings.max_new_tokens,
+            scoring=settings.scoring,
+            steering=steering,
         )
 
         run.save(evaluation.save)

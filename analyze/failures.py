@@ -16,7 +16,10 @@ def main(settings: Settings) -> None:
     with tt.open_run("analyze failures", settings) as run:
         questions = settings.load_questions(settings.split)
         failures = tt.explain_failures(
-            settings.load_model(), questions, settings.load_assistant(), settings.max_new_tokens
+            settings.load_model(questions),
+            questions,
+            settings.load_assistant(),
+            settings.max_new_tokens,
         )
 
         run.note(*questions.notes, failures.describe())

@@ -21,8 +21,7 @@ def main(settings: Settings) -> None:
     with tt.open_run("steer sweep", settings) as run:
         questions = settings.load_questions(settings.split)
         mask = tt.Mask.load(settings.mask) if settings.mask else tt.Mask((), ())
-        model = settings.load_model()
-        model.require_same(mask.model, "The mask")
+        model = settings.load_model(questions, mask=mask)
         options = replace(settings, layers=settings.layers or mask.mlps)
         result = tt.sweep_repairs(
             model, settings.load_sae(model), questions, options, settings.max_new_tokens

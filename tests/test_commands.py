@@ -117,6 +117,27 @@ def test_bad_input_exits_with_status_2_and_names_its_cause(here, capsys, words, 
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["train", "ssft", "--mask", "wide.json"], "heads 0 to 3"),
+        (["train", "ssft", "--mask", "cut.json"], "not valid JSON"),
+        (["analyze", "knockout", "--mask", "wide.json"], "heads 0 to 3"),
+        (["analyze", "evaluate", "--max_new_tokens", 2000], "does not fit the 2048-token context"),
+        (["analyze", "evaluate", "--data", "empty.csv"], "has no rows"),
+        (["analyze", "evaluate", "--model", "./absent"], "hf auth login"),
+        (["analyze", "evaluate"], "Cannot load the model"),
+    ],
+)
+def test_bad_input_shows_before_the_weights_are_read(here, capsys, words, message):
+    (here / "model" / "model.safetensors").write_bytes(b"cut short")
+    (here / "wide.json").write_text('{"format": 1, "heads": [[0, 4]], "mlps": []}')
+    (here / "cut.json").write_text('{"format": 1, "heads": [[0,')
+    (here / "empty.csv").touch()
+    assert tracetune(*words[:2], "--model", "model", "--data", "questions.jsonl", *words[2:]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_flags_override_a_config_and_printing_it_gives_the_same_settings(here, capsys):
     (here / "base.yaml").write_text("model: model\ndata: countries\nlr: 1e-4\nood: animals\n")
     (here / "mine.yaml").write_text("extends: base.yaml\nepochs: 5\n")

@@ -2,8 +2,10 @@
 
 import json
 
+import pandas as pd
 import pytest
 import tiny
+import wandb
 import yaml
 from cli import ROOT, tracetune, write_questions
 from transformers import LlamaConfig
@@ -24,7 +26,132 @@ def small(tmp_path, monkeypatch, wandb_off):
     return ["--data", "train.jsonl", "--ood", "other.jsonl", "--shots", 1, "--max_new_tokens", 2]
 
 
-@pytest.mark.parametrize("name", [name for name in shipped() if name != "analysis"])
+def configs_with(stage):
+    return [name for name in shipped() if stage in load_config(name)["stages"]]
+
+
+def test_no_shipped_config_is_left_untested():
+    by_stage = [name for stage in ("compare", "das") for name in configs_with(stage)]
+    assert set(shipped()) - set(by_stage) == {
+        "analysis",
+        "paper/llama2-7b-sae",
+        "steering-demo",
+        "study",
+    }
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    """The cyclic demo, on a small cycle of a user's own and on small sums."""
+    folder = tmp_path_factory.mktemp("toy")
+    (folder / "notes.yaml").write_text(
+        'question: "{offset} above {input}?"\nitems: [do, re, mi, fa, so]'
+    )
+    flags = ["--task", folder / "notes.yaml", "addition", "--largest", 6, "--style", "plain"]
+    flags += ["--offsets", "digits", "--das.pairs", 32, "--das.epochs", 1, "--das.ranks", 2]
+    flags += ["--interchange.pairs", 16, "--fourier.prompts", 4, "--fourier.strengths", 1]
+    teach = ["--teach.layers", 2, "--teach.width", 32, "--teach.epochs", 200, "--teach.lr", 0.01]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_MODE", "disabled")
+        wandb.teardown()
+        assert tracetune("run", "cyclic-demo", *flags, *teach, "--out", folder / "demo") == 0
+    wandb.teardown()
+    return folder / "demo", flags
+
+
+def test_the_cyclic_demo_reports_every_experiment_and_its_mask_trains(toy, small):
+    out = toy[0]
+    accuracy = pd.read_csv(out / "teach" / "accuracy.csv").set_index(["pairs", "task"]).accuracy
+    assert accuracy["taught"].min() > 0.9 and len(accuracy["held out"]) == 2
+    assert list(pd.read_csv(out / "interchange" / "iia.csv"))[:4] == [
+        "layer",
+        "position",
+        "label",
+        "iia",
+    ]
+    page = (out / "report.html").read_text()
+    titles = [
+        "from scratch",
+        "circular probes",
+        "Fourier probes",
+        "Patching between",
+        "under ablation",
+    ]
+    assert [title for title in [*titles, "best steering"] if title not in page] == []
+    flags = ["--model", out / "teach/model", "--data", "weekdays", "--limit", 4, "--shots", 0]
+    assert tracetune("train", "ssft", *flags, "--mask", out / "neurons", "--monitor_every", 0) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("phi-mini-moe", "phimoe"), ("llama3.1-8b", "llama"), ("phi-mini-moe", "lfm2")],
+)
+def test_a_cyclic_config_runs(name, family, toy, small, tmp_path):
+    out, flags = toy
+    words = tt.load_model(out / "teach" / "model").tokenizer
+    model = tt.Model.of(tiny.network(family, vocab_size=len(words)), words)
+    tasks = [tt.load_task(str(flags[1])), tt.load_task("addition", 6)]
+    lessons = tt.toy_lessons(model, tasks, 0, tt.CycleOptions())
+    trainer = tt.Trainer(
+        model, lessons, recipe=tt.Recipe(method="sft", lr=1e-2, epochs=60, batch_size=99)
+    )
+    trainer.train()
+    trainer.save("model")
+    assert tracetune("run", f"paper/{name}-cyclic", *flags, "--model", "model", "--out", "out") == 0
+    assert len(list(tmp_path.glob("out/*/run.json"))) == 5
+
+
+def test_the_papers_sae_config_runs(small, tmp_path):
+    model = tiny.save("model", num_hidden_layers=21, hidden_size=8)
+    flags = [
+        "--data",
+        "animals",
+        "--latents",
+        64,
+        "--batch_size",
+        64,
+        "--tokens",
+        64,
+        "--shards",
+        1,
+    ]
+    assert (
+        tracetune(
+            "run", "paper/llama2-7b-sae", "--model", model, *flags, "--held_out", 1, "--out", "out"
+        )
+        == 0
+    )
+    assert len(list(tmp_path.glob("out/sae/sae/*/cfg.json"))) == 2
+
+
+def test_the_study_config_runs(small, tmp_path):
+    flags = ["--mask.data", "pairs.csv", "--methods", "lora", "--rates", 1, "--seeds", 1]
+    assert (
+        tracetune("run", "study", *small, "--model", tiny.save("model"), *flags, "--out", "out")
+        == 0
+    )
+    assert set(pd.read_csv("out/study/study.csv").method) == {"base", "lora"}
+
+
+def test_the_steering_demo_runs_and_its_sae_shows_in_a_trace(small, smol, tmp_path):
+    flags = ["--limit", 2, "--shots", 2, "--tokens", 128, "--sae.batch_size", 128, "--passes", 2]
+    flags += ["--held_out", 1, "--strengths", 1, "--sweep.limit", 4, "--max_new_tokens", 12]
+    assert tracetune("run", "steering-demo", *flags, "--out", "out") == 0
+    assert "random" in set(pd.read_csv("out/sweep/sweep.csv").direction)
+    flags = [
+        "--model",
+        smol.identity.name,
+        "--sae",
+        "out/sae",
+        "--prompt",
+        "The capital of Peru is",
+    ]
+    assert tracetune("analyze", "backtrace", *flags) == 0
+    (trace,) = json.loads((tmp_path / "runs/backtrace/trace.json").read_text())["traces"]
+    assert 0 < len(trace["hops"][0]["features"]) <= 16
+
+
+@pytest.mark.parametrize("name", configs_with("compare"))
 def test_a_shipped_config_runs(name, small, tmp_path):
     config = load_config(name)
     family = next((f for mark, f in FAMILIES.items() if mark in config.get("model", "")), "gpt2")

@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 
 import tracetune as tt
 from tracetune.report.page import write_page
+from tracetune.sae.relevance import ActiveFeature
 
 MARKUP = ['<img src=x onerror="document.title=1">', "</script><b>bold</b>"]
 
@@ -87,3 +88,12 @@ def test_a_trace_displays_in_a_notebook(page, trace):
     assert (
         page.frame_locator("iframe").locator(".details h3").inner_text() == "“Mary” in the logits"
     )
+
+
+def test_a_hops_sae_features_open_with_their_links_and_stay_text(page, trace, tmp_path):
+    feature = ActiveFeature(7, 2.5, MARKUP, "https://neuronpedia.org/gpt2-small/0-res-jb/7")
+    hops = [replace(hop, features=[feature]) for hop in trace.hops]
+    visit(page, tmp_path, {"trace": asdict(replace(trace, hops=hops))})
+    page.click(".features summary")
+    assert page.get_attribute(".features a", "href") == feature.link
+    assert page.locator(".features code").all_inner_texts() == MARKUP

@@ -1,12 +1,14 @@
 """The `tracetune` command, which dispatches to the scripts in analyze/, train/ and steer/."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from tracetune import chain
 from tracetune.commands import COMMANDS, parse_settings, script
-from tracetune.config import shipped
+from tracetune.config import copy_configs, shipped
 from tracetune.errors import InputError, Preempted, UpToDate
 from tracetune.progress import say
 from tracetune.report.page import load_sections, show
@@ -16,7 +18,7 @@ _STATUS = {InputError: 2, FloatingPointError: 1, Preempted: 143}
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with _exit_status():
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        _dispatch(sys.argv[1:] if arguments is None else list(arguments))
 
 
 def launch(name: str) -> None:
@@ -35,7 +37,16 @@ def _exit_status() -> Iterator[None]:
     except tuple(_STATUS) as error:
         say(f"tracetune: {error}")
         sys.exit(_STATUS[type(error)])
+    except Exception as error:
+        # torch and safetensors report a failed write in errors of their own.
+        if not re.search(
+            "No space left|quota exceeded|file write failed|unexpected pos", str(error)
+        ):
+            raise
+        say(f"tracetune: the disk is full ({error}). Free some space, and run the same command.")
+        sys.exit(1)
     except KeyboardInterrupt:
+        say("Interrupted. Run the same command to go on.")
         sys.exit(130)
 
 
@@ -43,6 +54,12 @@ def _dispatch(arguments: Sequence[str]) -> None:
     command = " ".join(arguments[:2])
     if arguments and arguments[0] == "run":
         chain.main(arguments[1:])
+    elif (
+        arguments[:1] == ["configs"]
+        and len(arguments) < 3
+        and not command.endswith(("-h", "--help"))
+    ):
+        say(f"Wrote {copy_configs(Path(*arguments[1:] or ['configs']))}")
     elif not arguments or {"-h", "--help"}.intersection(arguments[:2]):
         print(_overview())
     else:
@@ -50,7 +67,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 
 def _overview() -> str:
-    about = {"run": chain.__doc__} | {command: script(command).__doc__ for command in COMMANDS}
+    about = {"run": chain.__doc__, "configs [FOLDER]": copy_configs.__doc__}
+    about |= {command: script(command).__doc__ for command in COMMANDS}
     lines = [f"  {name:21}{str(text).splitlines()[0]}" for name, text in about.items()]
     configs = ", ".join(shipped())
     return "\n".join(["usage: tracetune COMMAND [--help]", "", *lines, "", f"configs: {configs}"])

@@ -25,10 +25,17 @@ COMMANDS = [
     "analyze knockout",
     "analyze failures",
     "analyze features",
+    "analyze interchange",
+    "analyze probes",
+    "analyze das",
+    "analyze neurons",
     "train ssft",
     "train rationales",
     "train sae",
+    "train study",
+    "train toy",
     "steer sweep",
+    "steer fourier",
 ]
 
 

@@ -1,6 +1,7 @@
 """Config files: finding them, composing them, and working out each stage's settings."""
 
 import re
+import shutil
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,15 @@ def shipped() -> dict[str, Path]:
     root = Path(str(files("tracetune.configs")))
     paths = sorted([*root.glob("*.yaml"), *root.glob("paper/*.yaml")])
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in paths}
+
+
+def copy_configs(folder: Path) -> Path:
+    """Copy the shipped configs, Accelerate's and W&B's among them, to a new folder."""
+    ignored = shutil.ignore_patterns("__*")
+    try:
+        return shutil.copytree(str(files("tracetune.configs")), folder, ignore=ignored)
+    except OSError as error:
+        raise InputError(f"Cannot make {folder}: {error.strerror}. Name a new folder.") from error
 
 
 def load_config(name: str | Path, within: tuple[Path, ...] = ()) -> Config:

@@ -6,7 +6,7 @@ class InputError(ValueError):
 
 
 class Preempted(Exception):
-    """SIGTERM stopped the work, which the same command will resume."""
+    """SIGTERM or Ctrl-C stopped the work, which the same command will resume."""
 
 
 class UpToDate(Exception):

@@ -18,11 +18,13 @@ Ablation = Literal["resample", "mean", "zero"]
 Method = Literal["ssft", "sft", "lora"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Decay = Literal["constant", "linear", "cosine"]
+Scoring = Literal["generate", "likelihood"]
 Where = Literal["object", "prompt", "reply", "all"]
 Position = Literal["control", "subject", "question_end", "object", "adverb", "conclusion", "answer"]
 Split = Literal["train", "test"]
 
 MAX_NEW_TOKENS = 128
+DEFAULT_RATES = {"ssft": 5e-5, "sft": 1e-5, "lora": 2e-4}
 
 POSITIVE = "must be above zero"
 INCIDENTAL = "may change without making a finished run stale or an unfinished one start again"
@@ -98,6 +100,12 @@ class DataSettings(ModelSettings):
     max_new_tokens: Annotated[int, POSITIVE] = MAX_NEW_TOKENS
     """The longest reply."""
 
+    def load_model(self, *sets: "Questions", mask: "tt.Mask | None" = None) -> "Model":
+        tt.preflight(self.model, sets, self.max_new_tokens, mask)
+        model = super().load_model()
+        model.require_same(mask.model if mask else None, "The mask")
+        return model
+
     def load_questions(self, split: Split, rationales: str | None = None) -> "Questions":
         return tt.load_questions(
             self.data,
@@ -135,16 +143,17 @@ class CaseSettings(QuestionSettings):
     """The folder of an earlier analysis of this data, whose cases to use again."""
 
     def load_model_and_cases(
-        self, run: "tt.Run", counterfactual: bool = True
+        self, run: "tt.Run", counterfactual: bool = True, mask: "tt.Mask | None" = None
     ) -> tuple["Model", "Cases"]:
         """The data is read first, so that a mistake in it shows before any weights load."""
         if self.cases:
-            cases, model = tt.Cases.load(self.cases), self.load_model()
+            cases, model = tt.Cases.load(self.cases), self.load_model(mask=mask)
         elif tt.holds_pairs(self.data):
-            pairs, model = tt.load_pairs(self.data, self.limit), self.load_model()
+            pairs, model = tt.load_pairs(self.data, self.limit), self.load_model(mask=mask)
             cases = tt.pair_cases(model, pairs, self.data)
         else:
-            questions, model = self.load_marked_questions(), self.load_model()
+            questions = self.load_marked_questions()
+            model = self.load_model(questions, mask=mask)
             run.note(*questions.notes)
             cases = tt.question_cases(
                 model,
@@ -299,3 +308,57 @@ class SweepOptions(Seeded):
     """The features to try. By default, those that most tell right answers from wrong ones."""
     top: Annotated[int, POSITIVE] = 1
     """How many features to pick in that way, and how many for each question's right object."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CycleOptions(Seeded):
+    """How to pose a cyclic task."""
+
+    style: Literal["auto", "chat", "plain"] = "auto"
+    """Through the chat template, or as plain text. `auto` uses the template if there is one."""
+    offsets: Literal["digits", "words"] = "digits"
+    """How a cycle's offsets are written."""
+    limit: Annotated[int, POSITIVE] = 1200
+    """A task with more prompts than this is sampled."""
+    min_accuracy: float = 0.25
+    """Stop if the model answers a smaller share of a task's prompts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(CycleOptions):
+    task: Annotated[tuple[str, ...], PATH] = ("months",)
+    """One or more of months, weekdays, hours, addition, and YAML files of your own cycles."""
+    largest: Annotated[int, POSITIVE] = 100
+    """Addition's largest operand."""
+
+    def load_tasks(self) -> list["tt.Task"]:
+        tasks = [tt.load_task(name, self.largest) for name in self.task]
+        if not tasks or len({task.name for task in tasks}) < len(tasks):
+            raise InputError("Give --task one or more tasks, each with a name of its own.")
+        return tasks
+
+
+@dataclass(frozen=True, kw_only=True)
+class CycleSettings(TaskSettings, ModelSettings):
+    def load_problems(self, run: "tt.Run") -> list["tt.Problems"]:
+        tasks, model = self.load_tasks(), self.load_model()
+        posed = [tt.pose_for_study(model, task, self) for task in tasks]
+        run.note(" ".join(problems.describe() for problems in posed))
+        run.summary({f"accuracy/{p.task.name}": len(p.correct) / len(p.all) for p in posed})
+        return posed
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(Seeded):
+    """How to search for subspaces. The defaults are those of Feucht et al."""
+
+    ranks: tuple[int, ...] = (1, 2, 4, 8, 16)
+    """The numbers of dimensions to try."""
+    pairs: Annotated[int, POSITIVE] = 3584
+    """How many pairs to train on. An eighth as many validate, test, and patch between tasks."""
+    epochs: Annotated[int, POSITIVE] = 8
+    """Passes over the pairs."""
+    batch_size: Annotated[int, POSITIVE] = 16
+    """Pairs in each step."""
+    lr: Annotated[float, POSITIVE] = 1e-4
+    """Adam's learning rate."""

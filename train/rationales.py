@@ -23,7 +23,7 @@ def main(settings: Settings) -> None:
         questions = settings.load_questions("train")
         run.note(*questions.notes)
         explained = tt.write_rationales(
-            settings.load_assistant() or settings.load_model(),
+            settings.load_assistant() or settings.load_model(questions),
             questions,
             attempts=settings.attempts,
             temperature=settings.temperature,

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import yaml
 
+from tracetune.cyclic import tasks
 from tracetune.data import builtin
 from tracetune.data.benchmarks import (
     BENCHMARKS,
@@ -116,6 +117,8 @@ def _read(data: str | Path, split: Split) -> tuple[str, list[Example]]:
         return _read_file(path)
     if name in builtin.TOPICS:
         return name, builtin.examples(name, split)
+    if name in tasks.NAMES:
+        return name, tasks.load_task(name).examples(split)
     if path.is_dir():
         for known in BENCHMARKS.values():
             if (path / known.train_file).exists() and (path / known.test_file).exists():
@@ -126,7 +129,7 @@ def _read(data: str | Path, split: Split) -> tuple[str, list[Example]]:
         return name, _convert(hub_rows(BENCHMARKS[name], split), BENCHMARKS[name].example)
     raise InputError(
         f"'{data}' is not a file, nor a folder with a benchmark's train and dev files, "
-        f"nor one of: {', '.join([*BENCHMARKS, *builtin.TOPICS])}."
+        f"nor one of: {', '.join([*BENCHMARKS, *builtin.TOPICS, *tasks.NAMES])}."
     )
 
 
@@ -189,5 +192,7 @@ def load_shots(kind: str, path: str | Path | None = None, name: str = "") -> lis
         return _read(path, "train")[1]
     if name in builtin.TOPICS:
         return builtin.examples(name, "shots")
+    if name in tasks.NAMES and kind == "open":
+        return tasks.load_task(name).examples("shots")
     written = yaml.safe_load(files("tracetune.data").joinpath("shots.yaml").read_text("utf-8"))
     return [own_example(row) for row in written.get(name, written[kind])]

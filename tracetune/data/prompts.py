@@ -47,7 +47,7 @@ class Prompter:
     def text(self, example: Example, reply: str = "") -> str:
         """The prompt, followed by the start of a reply."""
         if self.chat:
-            prompt = self._render(conversation(self.shots, example), add_generation_prompt=True)
+            prompt = self.render(conversation(self.shots, example), add_generation_prompt=True)
         else:
             worked = "".join(f"{ask(shot)}\nA: {worked_reply(shot)}\n\n" for shot in self.shots)
             prompt = f"{worked}{ask(example)}\nA:"
@@ -76,7 +76,7 @@ class Prompter:
     def reply_text(self, reply: Sequence[int]) -> str:
         return own_part(decode(self.tokenizer, [t for t in reply if t not in self.stops]))
 
-    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool = False) -> str:
+    def render(self, messages: list[dict[str, str]], add_generation_prompt: bool = False) -> str:
         # The worked examples show the reasoning, so a model's own thinking block is switched off.
         return self.tokenizer.apply_chat_template(
             messages,
@@ -88,8 +88,8 @@ class Prompter:
     def _around_reply(self) -> tuple[str, int | None]:
         """Any space that the template puts before a reply, and the first special token after it."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-        before, _, after = self._render(turns).rpartition("REPLY")
-        gap = before.removeprefix(self._render(turns[:1], add_generation_prompt=True))
+        before, _, after = self.render(turns).rpartition("REPLY")
+        gap = before.removeprefix(self.render(turns[:1], add_generation_prompt=True))
         added = self.tokenizer.added_tokens_decoder
         tokens = self.tokenizer(after, add_special_tokens=False)["input_ids"]
         special = (token for token in tokens if token in added and added[token].content.strip())

@@ -58,37 +58,44 @@ def generate(
     texts = [_Text(i, p if isinstance(p, Prompt) else Prompt(p)) for i, p in enumerate(prompts)]
     for text in texts:
         engine.model.require_room(len(text.prompt.tokens) + max_new_tokens)
-    for waiting, rows in _waves(engine, texts, max_new_tokens):
+    queue = deque(sorted(texts, key=lambda text: text.prompt.tokens))
+    while queue:
+        wave, rows = _next_wave(engine, queue, max_new_tokens)
+        waiting, ended = deque(wave), set()
         step = _uncached(engine) if engine.model.anatomy.headless else _cached(engine, rows)
-        while waiting:
-            fed, finals = step(waiting)
-            for text, token in zip(fed, choose(engine.model.logits(finals)).tolist(), strict=True):
-                text.reply.append(token)
-                if len(text.reply) == max_new_tokens or finished(text.index, text.reply):
-                    text.rows = None
-                    yield text.index, tuple(text.reply)
-                else:
-                    waiting.append(text)
+        try:
+            while waiting:
+                fed, finals = step(waiting)
+                chosen = choose(engine.model.logits(finals)).tolist()
+                for text, token in zip(fed, chosen, strict=True):
+                    text.reply.append(token)
+                    if len(text.reply) == max_new_tokens or finished(text.index, text.reply):
+                        text.rows = None
+                        ended.add(text.index)
+                        yield text.index, tuple(text.reply)
+                    else:
+                        waiting.append(text)
+        except torch.OutOfMemoryError:
+            if len(wave) == 1:
+                raise
+            engine.shrink(rows)
+            queue.extendleft(_Text(t.index, t.prompt) for t in wave[::-1] if t.index not in ended)
+        del step  # its keys and values, before the next wave sets its own aside
 
 
-def _waves(
-    engine: Engine, texts: list[_Text], max_new_tokens: int
-) -> Iterator[tuple[deque[_Text], int]]:
+def _next_wave(engine: Engine, queue: deque[_Text], max_new_tokens: int) -> tuple[list[_Text], int]:
     """Texts whose keys and values fit the memory budget together, and the most rows they take."""
     anatomy, size = engine.model.anatomy, engine.model.network.dtype.itemsize
     budget = engine.memory // (2 * anatomy.layers * anatomy.kv_heads * anatomy.head_width * size)
-    wave: deque[_Text] = deque()
+    wave: list[_Text] = []
     rows = 0
-    for text in sorted(texts, key=lambda text: text.prompt.tokens):
-        before = wave[-1].prompt.tokens if wave else ()
-        needed = _most_rows(text.prompt, before, max_new_tokens)
-        if wave and (rows + needed > budget or len(wave) == _MOST_TEXTS):
-            yield wave, rows
-            wave, rows, needed = deque(), 0, _most_rows(text.prompt, (), max_new_tokens)
-        wave.append(text)
+    while queue and len(wave) < _MOST_TEXTS:
+        needed = _most_rows(queue[0].prompt, wave[-1].prompt.tokens if wave else (), max_new_tokens)
+        if wave and rows + needed > budget:
+            break
+        wave.append(queue.popleft())
         rows += needed
-    if wave:
-        yield wave, rows
+    return wave, rows
 
 
 def _most_rows(prompt: Prompt, before: Tokens, max_new_tokens: int) -> int:

@@ -1,6 +1,7 @@
 """Run these branches, with these edits on each, and return these readings."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import torch
 from jaxtyping import Float
@@ -13,6 +14,7 @@ from tracetune.engine.memory import KeysValues, Memory
 from tracetune.engine.tree import Tree
 from tracetune.model.model import Model
 from tracetune.model.tokens import Tokens
+from tracetune.progress import say
 
 Readings = tuple[Float[Tensor, "position width"], ...]
 """One branch's readings, a tensor for each site."""
@@ -88,6 +90,11 @@ class Engine:
             self._prefix_tokens = [tree.tokens[row] for row in tree.trunk]
             self._prefix = dict(memory.trunk)
 
+    def shrink(self, failed: int) -> None:
+        """A pass of so many rows ran out of memory, so take at most half as many from now on."""
+        self.rows, self.memory = max(1, min(self.rows, failed) // 2), max(1, self.memory // 2)
+        say(f"Memory ran out. Going on with passes of {self.rows} tokens.")
+
     def _training(self) -> bool:
         weights = self.model.network.parameters()
         return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
@@ -99,14 +106,22 @@ class Engine:
         for site in sites:
             check_site(self.model, site)
         waiting = iter(branches)
-        for first in waiting:
+        while first := next(waiting, None):
             tree, prefix = self.start(max(site.blocks_needed for site in sites))
-            layout, memory = Layout(self.model, tree), Memory(prefix)
+            layout, memory, taken = Layout(self.model, tree), Memory(prefix), [first]
             layout.add(first)
             while layout.size < self.rows and (branch := next(waiting, None)):
                 layout.add(branch)
+                taken.append(branch)
             plan = layout.plan()
-            readings = Pass(self.model, plan, memory, sites, frozen, self.checkpointing).run()
+            try:
+                readings = Pass(self.model, plan, memory, sites, frozen, self.checkpointing).run()
+            except torch.OutOfMemoryError:
+                if len(taken) == 1 or self._training():
+                    raise
+                self.shrink(layout.size)
+                waiting = chain(taken, waiting)
+                continue
             self.remember(tree, memory)
             yield readings, plan.counts
 

@@ -1,12 +1,12 @@
 """Putting questions to a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tracetune.data.example import Example
 from tracetune.data.prompts import Prompter
 from tracetune.engine.decoding import Choose, generate, greedy
 from tracetune.engine.engine import Engine
-from tracetune.progress import track
+from tracetune.journal import journaled
 
 
 def replies(
@@ -17,12 +17,16 @@ def replies(
     choose: Choose = greedy,
 ) -> list[str]:
     """The model's rationale and answer for each question. It stops once it has answered."""
-    ended = generate(
-        engine,
-        [prompter.encode(example) for example in examples],
-        max_new_tokens,
-        lambda index, reply: prompter.is_finished(examples[index], reply),
-        choose,
-    )
-    texts = {i: prompter.reply_text(reply) for i, reply in track(ended, "Answering", len(examples))}
-    return [texts[index] for index in range(len(examples))]
+    prompts = [prompter.encode(example) for example in examples]
+
+    def answer(indexes: list[int]) -> Iterator[tuple[int, str]]:
+        ended = generate(
+            engine,
+            [prompts[index] for index in indexes],
+            max_new_tokens,
+            lambda at, reply: prompter.is_finished(examples[indexes[at]], reply),
+            choose,
+        )
+        return ((at, prompter.reply_text(reply)) for at, reply in ended)
+
+    return journaled("Answering", list(zip(prompts, examples, strict=True)), answer)

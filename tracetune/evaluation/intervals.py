@@ -1,9 +1,11 @@
 """95% intervals for accuracies, and for the difference between two on the same questions."""
 
 from collections.abc import Sequence
-from math import sqrt
+from math import nan, sqrt
 from typing import NamedTuple
 
+import numpy as np
+from jaxtyping import Float
 from scipy import stats
 
 _Z = float(stats.norm.ppf(0.975))
@@ -37,3 +39,22 @@ def paired_change(sets: Sequence[Sequence[tuple[bool, bool]]]) -> Estimate:
         variance += ((gained + lost + 2) / size - ((gained - lost) / size) ** 2) / size
     low, high = ((centre + sign * _Z * sqrt(variance)) / len(sets) for sign in (-1, 1))
     return Estimate(change / len(sets), max(low, -1.0), min(high, 1.0))
+
+
+def change_over_seeds(sets: Sequence[Float[np.ndarray, "seed question"]]) -> Estimate:
+    """The mean of paired changes, averaged over sets. One seed gives no interval.
+
+    The variance between seeds and that between questions add, which errs on the wide side, and
+    the degrees of freedom are Welch and Satterthwaite's.
+    """
+    by_seed = np.mean([changes.mean(1) for changes in sets], 0)
+    mean = float(by_seed.mean())
+    if len(by_seed) < 2:
+        return Estimate(mean, nan, nan)
+    samples = [by_seed, *(c.mean(0) / len(sets) for c in sets if c.shape[1] > 1)]
+    variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
+    if not variances.any():
+        return Estimate(mean, mean, mean)
+    freedom = variances.sum() ** 2 / (variances**2 / [len(s) - 1 for s in samples]).sum()
+    margin = float(stats.t.ppf(0.975, freedom)) * sqrt(variances.sum())
+    return Estimate(mean, mean - margin, mean + margin)

@@ -16,9 +16,9 @@ from tracetune.engine.engine import Engine
 from tracetune.errors import InputError
 from tracetune.interpret.cases import Case, Cases
 from tracetune.interpret.scores import Scores
+from tracetune.journal import journaled
 from tracetune.model.model import Model
 from tracetune.model.tokens import Prediction
-from tracetune.progress import track
 from tracetune.settings import Effect, Metric
 
 _FROZEN: dict[Effect, Frozen] = {"total": "nothing", "path": "heads", "direct": "heads and mlps"}
@@ -76,11 +76,15 @@ def measure_cases(
     """`measure_variants`, over all processes."""
     model.require_same(cases.model, "These cases")
 
-    def work(share: Sequence[Case]) -> list[np.ndarray]:
-        values = measure_variants(Engine(model), share, variants, metric, effect, layer)
-        return list(track(values, label, len(share)))
+    def work(share: Sequence[Case]) -> list[list[float]]:
+        def measure(indexes: list[int]) -> Iterator[tuple[int, list[float]]]:
+            chosen = [share[index] for index in indexes]
+            values = measure_variants(Engine(model), chosen, variants, metric, effect, layer)
+            return enumerate(row.tolist() for row in values)
 
-    return np.stack(ranks.spread(work, cases.cases))
+        return journaled(label, [(case, metric, effect, layer) for case in share], measure)
+
+    return np.array(ranks.spread(work, cases.cases))
 
 
 @torch.no_grad()

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     PretrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 from transformers.integrations.deepspeed import (
     is_deepspeed_zero3_enabled,
@@ -28,6 +30,13 @@ from tracetune.tuning.backends import make_accelerator, uses_deepspeed
 def load_config(name: str | Path) -> PretrainedConfig:
     try:
         return AutoConfig.from_pretrained(str(name), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _cannot_load(name, error) from error
+
+
+def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
+    try:
+        return AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise _cannot_load(name, error) from error
 
@@ -57,8 +66,8 @@ def load_model(
     # Of the stock implementations only the eager one applies an attention soft-cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     disable_progress_bar()
+    tokenizer = load_tokenizer(name)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
         network, loaded = AutoModelForCausalLM.from_pretrained(
             str(name),
             config=config,
@@ -69,7 +78,7 @@ def load_model(
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, SafetensorError, ValueError) as error:
         raise _cannot_load(name, error) from error
     if loaded["missing_keys"]:
         raise InputError(
@@ -86,8 +95,13 @@ def load_model(
 
 def load_skeleton(name: str | Path) -> PreTrainedModel:
     """The model's modules and shapes, without its weights."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(load_config(name), trust_remote_code=False)
+    config = load_config(name)
+    unset_hf_deepspeed_config()
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ValueError as error:
+        raise _cannot_load(name, error) from error
 
 
 def choose_device(device: str) -> torch.device:

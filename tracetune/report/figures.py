@@ -1,7 +1,6 @@
 """The figures, as plotly objects."""
 
 from collections.abc import Mapping
-from html import escape
 from itertools import cycle
 from typing import TYPE_CHECKING
 
@@ -10,20 +9,13 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from tracetune.report.drawing import COLOURS, label, panels, styled
+
 if TYPE_CHECKING:
     from tracetune.evaluation.comparison import Comparison
     from tracetune.interpret.lens import Curves, MlpRanking
     from tracetune.interpret.scores import Scores
 
-_COLOURS = [
-    "37, 99, 235",
-    "234, 88, 12",
-    "5, 150, 105",
-    "147, 51, 234",
-    "100, 116, 139",
-    "219, 39, 119",
-    "202, 138, 4",
-]
 _Z = 1.96
 
 
@@ -39,7 +31,7 @@ def heat_map(scores: "Scores") -> go.Figure:
     )
     figure.update_layout(xaxis_title="layer", yaxis_title="head")
     title = "Loss of {metric} when a head is patched ({effect} effect)".format(**scores.origin)
-    return _styled(figure, title, 220 + 14 * scores.mean.shape[1])
+    return styled(figure, title, 220 + 14 * scores.mean.shape[1])
 
 
 def lens(curves: "Curves | Mapping[str, Curves]", position: str = "object") -> go.Figure:
@@ -54,37 +46,37 @@ def lens(curves: "Curves | Mapping[str, Curves]", position: str = "object") -> g
     for row, table in enumerate(tables.values(), 1):
         for column, component in enumerate(components, 1):
             tokens = table[table.component == component].groupby("token", sort=False)
-            for (token, line), colour in zip(tokens, _COLOURS, strict=False):
+            for (token, line), colour in zip(tokens, COLOURS, strict=False):
                 traces = _line_with_band(line, str(token), colour, legend=row == column == 1)
                 figure.add_traces(traces, row, column)
             figure.update_yaxes(matches=f"y{column if column > 1 else ''}", row=row, col=column)
     figure.update_xaxes(title="layer", row=len(tables))
     figure.update_yaxes(title="probability", col=1)
-    return _styled(
+    return styled(
         figure, f"Logit lens at the {position.replace('_', ' ')}", 140 + 220 * len(tables)
     )
 
 
 def mlp_scores(ranking: "MlpRanking") -> go.Figure:
-    panels = {
+    shown = {
         "lens preference": ranking.preference,
         "probability lost to knockout": ranking.knockout,
     }
-    figure = make_subplots(1, 2, subplot_titles=list(panels))
-    for column, scores in enumerate(panels.values(), 1):
+    figure = make_subplots(1, 2, subplot_titles=list(shown))
+    for column, scores in enumerate(shown.values(), 1):
         errors = {"array": (_Z * scores.stderr).tolist(), "thickness": 1, "width": 0}
         bars = go.Bar(
-            y=scores.mean.tolist(), error_y=errors, marker_color=f"rgb({_COLOURS[0]})", name=""
+            y=scores.mean.tolist(), error_y=errors, marker_color=f"rgb({COLOURS[0]})", name=""
         )
         figure.add_trace(bars, 1, column)
     figure.update_xaxes(title="layer").update_layout(showlegend=False)
-    return _styled(figure, "MLPs, with 95% intervals")
+    return styled(figure, "MLPs, with 95% intervals")
 
 
 def stability(table: pd.DataFrame) -> go.Figure:
     components = list(table.component.unique())
     figure = make_subplots(1, len(components), subplot_titles=components, shared_yaxes=True)
-    for (position, rows), colour in zip(table.groupby("position", sort=False), cycle(_COLOURS)):
+    for (position, rows), colour in zip(table.groupby("position", sort=False), cycle(COLOURS)):
         for column, component in enumerate(components, 1):
             line = rows[rows.component == component]
             style = {"name": position, "line_color": f"rgb({colour})", "showlegend": column == 1}
@@ -92,7 +84,7 @@ def stability(table: pd.DataFrame) -> go.Figure:
                 x=line.cases.tolist(), y=line.correlation.tolist(), row=1, col=column, **style
             )
     figure.update_xaxes(title="cases resampled").update_yaxes(title="correlation", col=1)
-    return _styled(figure, "Median correlation of a resample's curve with the whole sample's")
+    return styled(figure, "Median correlation of a resample's curve with the whole sample's")
 
 
 def knockout(table: pd.DataFrame) -> go.Figure:
@@ -106,26 +98,26 @@ def knockout(table: pd.DataFrame) -> go.Figure:
             y=(100 * line["drop"]).tolist(),
             error_y={"array": (100 * _Z * line.stderr).tolist(), "visible": traced},
             name="traced" if traced else "random sets",
-            line_color=f"rgb({_COLOURS[0 if traced else 4]})",
+            line_color=f"rgb({COLOURS[0 if traced else 4]})",
             showlegend=part == "heads" and name in ("traced", "random 1"),
             row=1,
             col=1 if part == "heads" else 2,
         )
     figure.update_xaxes(title="removed", dtick=1).update_yaxes(title="% of probability lost", col=1)
-    return _styled(figure, "Knockout of the object's probability, with 95% intervals")
+    return styled(figure, "Knockout of the object's probability, with 95% intervals")
 
 
 def counts(table: pd.DataFrame) -> go.Figure:
     """Of each kind of failure, stacked by what labelled it."""
     figure = go.Figure()
-    for (source, rows), colour in zip(table.groupby("labelled_by", sort=False), cycle(_COLOURS)):
+    for (source, rows), colour in zip(table.groupby("labelled_by", sort=False), cycle(COLOURS)):
         figure.add_bar(
             x=rows.error.tolist(),
             y=rows["count"].tolist(),
             name=source,
             marker_color=f"rgb({colour})",
         )
-    return _styled(figure.update_layout(barmode="stack", showlegend=True), "Wrong answers by kind")
+    return styled(figure.update_layout(barmode="stack", showlegend=True), "Wrong answers by kind")
 
 
 def hops(table: pd.DataFrame) -> go.Figure:
@@ -135,17 +127,17 @@ def hops(table: pd.DataFrame) -> go.Figure:
         go.Heatmap(**grid, colorscale="Blues", texttemplate="%{z:.0%}", showscale=False)
     )
     figure.update_layout(xaxis_title="traced back to", yaxis_title="from")
-    return _styled(figure, "Share of the traces that have each hop")
+    return styled(figure, "Share of the traces that have each hop")
 
 
 def history(steps: pd.DataFrame) -> go.Figure:
-    panels = {
+    shown = {
         "loss": ["train/loss"],
         "accuracy": ["eval/id_accuracy", "eval/ood_accuracy"],
         "preference for the right object": ["lens/mlp_preference", "lens/final_preference"],
         "drift on plain text": ["drift/kl"],
     }
-    return _history(steps, panels)
+    return _history(steps, shown)
 
 
 def sae_history(steps: pd.DataFrame) -> go.Figure:
@@ -153,59 +145,61 @@ def sae_history(steps: pd.DataFrame) -> go.Figure:
     return _history(steps, {m.replace("_", " "): list(steps.filter(like=m)) for m in measures})
 
 
-def grids(
-    table: pd.DataFrame, x: str, y: str, value: str, by: str, title: str, **scale: float
-) -> go.Figure:
-    """A heat map for each group, on one colour scale."""
-    groups = dict(list(table.groupby(by, sort=False)))
-    columns = min(3, len(groups))
-    rows = -(-len(groups) // columns)
-    names = [escape(str(name), quote=False) for name in groups]
-    figure = make_subplots(rows, columns, subplot_titles=names, vertical_spacing=0.3 / rows)
-    for index, group in enumerate(groups.values()):
-        grid = group.pivot_table(value, y, x, dropna=False, sort=False)
-        across, down = ([escape(str(v), quote=False) for v in at] for at in (grid, grid.index))
-        cells = go.Heatmap(
-            z=grid.to_numpy().tolist(), x=across, y=down, coloraxis="coloraxis", name=""
-        )
-        figure.add_trace(cells, index // columns + 1, index % columns + 1)
-    figure.update_xaxes(type="category").update_xaxes(title=x, row=rows)
-    figure.update_yaxes(type="category").update_yaxes(title=y, col=1)
-    figure.update_layout(coloraxis={"colorscale": "Blues", **scale})
-    return _styled(figure, title, 140 + rows * min(340, 100 + 16 * table[y].nunique()))
-
-
-def _history(steps: pd.DataFrame, panels: dict[str, list[str]]) -> go.Figure:
-    panels = {
-        title: kept for title, names in panels.items() if (kept := [n for n in names if n in steps])
+def _history(steps: pd.DataFrame, shown: dict[str, list[str]]) -> go.Figure:
+    shown = {
+        title: kept for title, names in shown.items() if (kept := [n for n in names if n in steps])
     }
-    figure = make_subplots(1, len(panels), subplot_titles=list(panels))
-    for column, names in enumerate(panels.values(), 1):
+    figure = make_subplots(1, len(shown), subplot_titles=list(shown))
+    for column, names in enumerate(shown.values(), 1):
         for name in names:
             line = steps[name].dropna()
             figure.add_trace(
                 go.Scatter(x=line.index.tolist(), y=line.tolist(), name=name), 1, column
             )
-    return _styled(figure.update_xaxes(title="step"), "Training")
+    return styled(figure.update_xaxes(title="step"), "Training")
 
 
 def changes(comparison: "Comparison") -> go.Figure:
     figure = go.Figure()
     runs = comparison.table.dropna(subset="change").groupby("run", sort=False)
-    for (name, run), colour in zip(runs, cycle(_COLOURS)):
+    for (name, run), colour in zip(runs, cycle(COLOURS)):
         change, low, high = (
             100 * run[c].astype(float) for c in ("change", "change_low", "change_high")
         )
         figure.add_bar(
-            # plotly reads tags in its labels, and these names are the user's.
-            x=[escape(label, quote=False) for label in run.set],
+            x=list(map(label, run.set)),
             y=change.tolist(),
             error_y={"array": (high - change).tolist(), "arrayminus": (change - low).tolist()},
-            name=escape(str(name), quote=False),
+            name=label(name),
             marker_color=f"rgb({colour})",
         )
     figure.update_layout(showlegend=True, xaxis_type="category", yaxis_title="percentage points")
-    return _styled(figure, "Change in accuracy, with paired 95% intervals")
+    return styled(figure, "Change in accuracy, with paired 95% intervals")
+
+
+def gains(table: pd.DataFrame) -> go.Figure:
+    """Of a study: each method's change in domain against its change out of domain."""
+    figure, places = panels(table.query("method != 'base'"), "measure")
+    for group, row, column in places:
+        for (name, own), colour in zip(group.groupby("method", sort=False), cycle(COLOURS)):
+            points = 100 * own.set_index("domain")[["change", "high"]].reindex(
+                ["OOD", "ID"]
+            ).fillna(0)
+            (x, y), (across, up) = points.change, (points.high - points.change).clip(lower=0)
+            style = {"marker": {"color": f"rgb({colour})", "size": 10}, "showlegend": column == 1}
+            errors = {"error_x_array": [across], "error_y_array": [up]}
+            figure.add_scatter(
+                x=[x],
+                y=[y],
+                name=label(name),
+                mode="markers",
+                **errors,
+                **style,
+                row=row,
+                col=column,
+            )
+    figure.update_xaxes(title="OOD change, in points").update_yaxes(title="ID gain", col=1)
+    return styled(figure, "Gain in domain against change out of it, with 95% intervals", 420)
 
 
 def _line_with_band(line: pd.DataFrame, name: str, colour: str, legend: bool) -> list[go.Scatter]:
@@ -223,14 +217,3 @@ def _line_with_band(line: pd.DataFrame, name: str, colour: str, legend: bool) ->
         x=layers, y=mean.tolist(), mode="lines", line_color=f"rgb({colour})", showlegend=legend
     )
     return [trace.update(name=name, legendgroup=name) for trace in (band, middle)]
-
-
-def _styled(figure: go.Figure, title: str, height: int = 360) -> go.Figure:
-    figure.update_annotations(font_size=13)
-    margin = {"l": 60, "r": 20, "t": 80, "b": 50}
-    return figure.update_layout(
-        title={"text": title, "x": 0, "font_size": 15},
-        template="plotly_white",
-        height=height,
-        margin=margin,
-    )

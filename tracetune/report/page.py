@@ -28,6 +28,13 @@ def table_section(title: str, table: "pd.DataFrame") -> Section:
     return {"title": title, "columns": list(table.columns), "rows": rows}
 
 
+def stacked(tables: Sequence["pd.DataFrame"]) -> "pd.DataFrame":
+    """One table of several tasks or runs. The commands use this, and never import pandas."""
+    import pandas as pd
+
+    return pd.concat(tables, ignore_index=True)
+
+
 def save_sections(folder: Path, sections: list[Section]) -> None:
     write_stored(folder / "report.json", {"sections": sections})
 

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from tracetune import ranks
 from tracetune.errors import InputError
+from tracetune.journal import journal_in
 from tracetune.progress import say
 from tracetune.report.folder import RunFolder
 from tracetune.report.page import Section, save_sections, show, table_section, write_page
@@ -39,9 +40,9 @@ class Run:
         self.metrics: dict[str, Any] = {}
         out, settings = folder.out.resolve(), folder.settings
         parent = f"{out.parent.name}-{hashlib.sha256(bytes(out.parent)).hexdigest()[:6]}"
-        group = settings.group or parent
+        self.out, self.group = folder.out, settings.group or parent
         self.tracker = Tracker(
-            out, out.name, folder.command, group, asdict(settings), ranks.is_main()
+            out, out.name, folder.command, self.group, asdict(settings), ranks.is_main()
         )
 
     def note(self, *texts: str) -> None:
@@ -109,14 +110,14 @@ class Run:
 
 
 @contextmanager
-def open_run(command: str, settings: RunSettings) -> Iterator[Run]:
+def open_run(command: str, settings: RunSettings, supersede: bool = False) -> Iterator[Run]:
     """Raises UpToDate if the folder holds the results of these inputs already."""
     folder = RunFolder(command, settings)
     with ExitStack() as stack:
 
         def claim() -> None:
             stack.enter_context(locked(folder.out))
-            folder.claim(superseding.get())
+            folder.claim(supersede or superseding.get())
 
         def publish() -> None:
             save_sections(folder.draft, run.sections)
@@ -129,7 +130,9 @@ def open_run(command: str, settings: RunSettings) -> Iterator[Run]:
         ranks.on_main(claim)
         run, succeeded = Run(folder), False
         try:
-            yield run
+            # While a model trains, an answer that it gave earlier is no longer its answer.
+            with journal_in(None if command.startswith("train") else folder.checkpoints):
+                yield run
             ranks.on_main(publish)
             succeeded = True
         finally:

@@ -1,6 +1,6 @@
 """A Top-K SAE's losses and gradients, with one dense product and no batch × latents matrix."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -62,7 +62,7 @@ class TopK(nn.Module):
         for number, (codes, residual, weight) in enumerate(terms):
             losses[number] = weight * residual.square().sum() / len(rows)
             self._accumulate(codes, residual * (2 * weight / len(rows)), centred)
-        through_encoder = self.shards.sum(self.encoder.T @ self.encoder_bias.grad)
+        through_encoder = self.shards.sum(cast(Tensor, self.encoder_bias.grad) @ self.encoder)
         self.bias.grad = 2 * error.mean(0) - through_encoder
         fired = torch.zeros_like(dead).index_fill_(0, main.latents[main.on], True)
         return losses, fired

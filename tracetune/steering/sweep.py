@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 import plotly.graph_objects as go
 
-import tracetune as tt
 from tracetune import ranks
 from tracetune.errors import InputError
 from tracetune.evaluation.intervals import proportion
+from tracetune.report.drawing import grids
 from tracetune.report.notebook import Pictured
 
 Item = TypeVar("Item")
@@ -37,6 +37,13 @@ class Sweep(Pictured):
     means: tuple[str, ...]
     chosen: list[Setting]
     """Each direction's best on the choosing split, the best of them first."""
+
+    @classmethod
+    def joined(cls, sweeps: Sequence["Sweep"]) -> "Sweep":
+        """Of sweeps that have the same measures and different directions."""
+        trials = pd.concat([sweep.trials for sweep in sweeps], ignore_index=True)
+        chosen = [setting for sweep in sweeps for setting in sweep.chosen]
+        return cls(trials, sweeps[0].rates, sweeps[0].means, chosen)
 
     def table(self) -> pd.DataFrame:
         """A row for each split and setting. Each rate has its Wilson 95% interval and its count."""
@@ -76,7 +83,7 @@ class Sweep(Pictured):
         measure = measure or self.rates[0]
         table = self.table().query("split == 'choose'")
         title = f"{measure.replace('_', ' ').capitalize()}, on the choosing split"
-        return tt.figures.grids(table, "strength", "layer", measure, "direction", title)
+        return grids(table, "strength", "layer", measure, "direction", title)
 
 
 def run_sweep(

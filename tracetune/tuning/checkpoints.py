@@ -89,14 +89,23 @@ def _flush(folder: Path) -> None:
 
 
 @contextmanager
-def deferred_sigterm() -> Iterator[threading.Event]:
-    """Within this, SIGTERM sets an event in place of ending the process."""
+def deferred_stop() -> Iterator[threading.Event]:
+    """Within this, SIGTERM or Ctrl-C sets an event in place of ending the process.
+
+    A second Ctrl-C does not wait.
+    """
     received = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and received.is_set():
+            raise KeyboardInterrupt
+        received.set()
+
+    in_main = threading.current_thread() is threading.main_thread()
+    stops = (signal.SIGTERM, signal.SIGINT) if in_main else ()
+    previous = {number: signal.signal(number, note) for number in stops}
     try:
         yield received
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

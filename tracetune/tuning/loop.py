@@ -8,7 +8,7 @@ from tracetune import ranks
 from tracetune.errors import Preempted
 from tracetune.progress import track
 from tracetune.settings import Schedule
-from tracetune.tuning.checkpoints import Checkpoints, deferred_sigterm
+from tracetune.tuning.checkpoints import Checkpoints, deferred_stop
 
 _DECAYS = {
     "constant": lambda done: 1.0,
@@ -38,14 +38,14 @@ class Loop(ABC):
         return self.step
 
     def steps(self) -> Iterator[dict[str, float]]:
-        """Train, yielding each step's metrics. On SIGTERM, checkpoint and raise Preempted."""
-        with deferred_sigterm() as sigterm:
+        """Train, yielding each step's metrics. SIGTERM or Ctrl-C saves, and raises Preempted."""
+        with deferred_stop() as asked:
             remaining = range(self.step, self.total_steps)
             for step in track(remaining, "Training", len(remaining)):
                 metrics = self._learn(step, rate := self._rate(step))
                 self.step = step + 1
                 yield {"train/step": self.step, "train/lr": rate, **metrics}
-                stop, every = any(ranks.gather([sigterm.is_set()])), self.schedule.checkpoint_every
+                stop, every = any(ranks.gather([asked.is_set()])), self.schedule.checkpoint_every
                 if self.checkpoints and (stop or (every and self.step % every == 0)):
                     self.checkpoints.save(self.step)
                 if stop:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from transformers.utils.logging import disable_progress_bar
 
 from tracetune import ranks
 from tracetune.data.example import Questions
@@ -17,7 +18,8 @@ from tracetune.errors import InputError
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
 from tracetune.model.tokens import shared_length
-from tracetune.settings import Recipe
+from tracetune.progress import say
+from tracetune.settings import DEFAULT_RATES, Recipe
 from tracetune.stored import write_stored
 from tracetune.tuning.adapter import RECORD, continue_from, read_record
 from tracetune.tuning.backends import DeepSpeed, Plain, uses_deepspeed
@@ -27,8 +29,6 @@ from tracetune.tuning.loop import Loop
 from tracetune.tuning.loss import SummedLoss
 from tracetune.tuning.mask import Mask, name_heads
 from tracetune.tuning.methods import attach, plan_tuning
-
-_RATES = {"ssft": 5e-5, "sft": 1e-5, "lora": 2e-4}
 
 
 class Trainer(Loop):
@@ -59,7 +59,10 @@ class Trainer(Loop):
         self.lessons = data
         model.require_room(max(len(lesson.tokens) for lesson in data) - 1)
         self.total_steps = self.recipe.epochs * math.ceil(len(data) / self.recipe.batch_size)
-        self.schedule, self.peak_rate = self.recipe, self.recipe.lr or _RATES[self.recipe.method]
+        self.schedule, self.peak_rate = (
+            self.recipe,
+            self.recipe.lr or DEFAULT_RATES[self.recipe.method],
+        )
 
         network, self.dtype = model.network, model.network.dtype
         self.tuning = plan_tuning(network, model.anatomy, mask, self.recipe)
@@ -90,6 +93,7 @@ class Trainer(Loop):
         if not ranks.is_main():
             return
         if self.adapter is None:
+            disable_progress_bar()
             self.model.network.save_pretrained(folder, state_dict=weights)
             self.model.tokenizer.save_pretrained(folder)
         else:
@@ -139,7 +143,20 @@ class Trainer(Loop):
         return order[index * self.recipe.batch_size :][: self.recipe.batch_size]
 
     def _learn(self, step: int, rate: float) -> dict[str, float]:
-        began, processes, batch = time.perf_counter(), ranks.count(), self._batch(step)
+        batch = self._batch(step)
+        while True:
+            try:
+                return self._learn_from(batch, rate)
+            except torch.OutOfMemoryError:
+                # Other processes would be left waiting in the middle of a pass.
+                if ranks.count() > 1 or min(self.micro_batch_size, len(batch)) == 1:
+                    raise
+            self.backend.optimizer.zero_grad()
+            self.micro_batch_size = min(self.micro_batch_size, len(batch)) // 2
+            say(f"Memory ran out. Going on with {self.micro_batch_size} questions a pass.")
+
+    def _learn_from(self, batch: list[Lesson], rate: float) -> dict[str, float]:
+        began, processes = time.perf_counter(), ranks.count()
         targets = sum(len(tokens) - start for tokens, start in batch)
         passes = math.ceil(len(batch) / processes / self.micro_batch_size)
         self.backend.set_rate(rate)

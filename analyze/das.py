@@ -1,0 +1,48 @@
+"""Search for the subspaces that carry a task's variables, and patch through them between tasks."""
+
+from dataclasses import dataclass
+from itertools import permutations
+
+import tracetune as tt
+from tracetune.settings import CycleSettings, SearchOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(SearchOptions, CycleSettings):
+    layer: int | None = None
+    """The block to search in. By default, where the first task's answer reaches the last token."""
+
+
+def main(settings: Settings) -> None:
+    with tt.open_run("analyze das", settings) as run:
+        tasks = settings.load_problems(run)
+        layer = (
+            tt.handoff_layer(tasks[0], settings.seed) if settings.layer is None else settings.layer
+        )
+        found = {each.task.name: tt.search_subspaces(each, layer, settings) for each in tasks}
+        bases = {name: own for name, (_, own) in found.items()}
+        subspaces = tt.Subspaces(tasks[0].engine.model.identity, layer, bases)
+
+        run.save(subspaces.save)
+        table = tt.stacked([table for table, _ in found.values()])
+        best = table[table.chosen].drop(columns=["chosen", "validation"])
+        run.table("das", table)
+        run.table(
+            "best", best, "IIA on new prompts, at the rank that validated best", rows=len(best)
+        )
+        run.figure("das", tt.cycle_figures.das(table))
+        run.summary({f"das/{r.task}/{r.variable}/{r.after}": r.iia for r in best.itertuples()})
+        if len(tasks) > 1:
+            count = max(2, settings.pairs // 8)
+            across = tt.stacked(
+                [
+                    tt.patch_across(subspaces, *pair, count, settings.seed)
+                    for pair in permutations(tasks, 2)
+                ]
+            )
+            run.table("across", across)
+            run.figure("across", tt.cycle_figures.across(across))
+
+
+if __name__ == "__main__":
+    tt.launch(__name__)

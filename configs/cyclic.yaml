@@ -1,0 +1,15 @@
+# Every experiment on cyclic arithmetic, in one report. It needs a `model`.
+task: [months, weekdays, hours, addition]
+
+stages:
+  probes:
+    command: analyze probes
+  das:
+    command: analyze das
+  neurons:
+    command: analyze neurons
+    subspaces: stage:das
+  fourier:
+    command: steer fourier
+  interchange:
+    command: analyze interchange

@@ -1,0 +1,1 @@
+"""Where a model computes "three months after May", and how."""
