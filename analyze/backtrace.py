@@ -5,7 +5,8 @@ from functools import partial
 from typing import Annotated, Literal
 
 import tracetune as tt
-from tracetune.settings import PATH, AssistantSettings, QuestionSettings, SaeSettings, TraceOptions
+from tracetune.sae.settings import SaeSettings
+from tracetune.settings import PATH, AssistantSettings, QuestionSettings, TraceOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,23 +2,24 @@
 
 from dataclasses import dataclass
 from itertools import permutations
+from statistics import median_high
 
 import tracetune as tt
-from tracetune.settings import CycleSettings, SearchOptions
+from tracetune.cyclic.settings import CycleSettings, SearchOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(SearchOptions, CycleSettings):
     layer: int | None = None
-    """The block to search in. By default, where the first task's answer reaches the last token."""
+    """The block to search in. By default, where most tasks' answers are at the last token."""
 
 
 def main(settings: Settings) -> None:
     with tt.open_run("analyze das", settings) as run:
         tasks = settings.load_problems(run)
-        layer = (
-            tt.handoff_layer(tasks[0], settings.seed) if settings.layer is None else settings.layer
-        )
+        layer = settings.layer
+        if layer is None:
+            layer = median_high(tt.handoff_layer(each, settings.seed) for each in tasks)
         found = {each.task.name: tt.search_subspaces(each, layer, settings) for each in tasks}
         bases = {name: own for name, (_, own) in found.items()}
         subspaces = tt.Subspaces(tasks[0].engine.model.identity, layer, bases)

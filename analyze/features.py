@@ -4,14 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import (
-    PATH,
-    POSITIVE,
-    AssistantSettings,
-    CaseSettings,
-    Position,
-    SaeSettings,
-)
+from tracetune.sae.settings import SaeSettings
+from tracetune.settings import PATH, POSITIVE, AssistantSettings, CaseSettings, Position
 
 
 @dataclass(frozen=True, kw_only=True)

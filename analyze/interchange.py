@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import POSITIVE, CycleSettings
+from tracetune.cyclic.settings import CycleSettings
+from tracetune.settings import POSITIVE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +24,7 @@ def main(settings: Settings) -> None:
         table = tt.stacked(tables)
         best = table.loc[table.groupby(["task", "position", "label"], sort=False).iia.idxmax()]
         run.table("iia", table)
-        run.table(
-            "peaks", best.query("iia > 2 * floor"), "Peaks of twice the floor", rows=len(best)
-        )
+        run.table("peaks", best.query("iia > floor + 0.2"), "Peaks above the floor", rows=len(best))
         run.summary({f"iia/{r.task}/{r.position}/{r.label}": r.iia for r in best.itertuples()})
 
 

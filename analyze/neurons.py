@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import PATH, CycleSettings
+from tracetune.cyclic.settings import CycleSettings
+from tracetune.settings import PATH
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(CycleSettings):
     subspaces: Annotated[str, PATH]
     """The folder that `analyze das` wrote."""
-    threshold: float = 0.4
-    """Select a neuron if this share of its output's length lies in the subspace."""
+    threshold: float | None = None
+    """The share of a neuron's output that must lie in it. By default 0.4, or 1.5 × chance."""
 
 
 def main(settings: Settings) -> None:
@@ -50,7 +51,7 @@ def main(settings: Settings) -> None:
             )
             run.note(f"mask.json holds MLP {subspaces.layer}, for `train ssft`.")
         else:
-            run.note(f"No neuron scores above {settings.threshold}, so there is no mask.")
+            run.note("No neuron scores above the threshold, so there is no mask.")
 
 
 if __name__ == "__main__":

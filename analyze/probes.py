@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import tracetune as tt
-from tracetune.settings import CycleSettings
+from tracetune.cyclic.settings import CycleSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 # No small pretrained model can do these tasks, so this teaches a tiny one from scratch first.
 extends: cyclic
 largest: 40
+opening: teach
 
 stages:
   teach:

@@ -1,7 +1,10 @@
 # Every experiment on cyclic arithmetic, in one report. It needs a `model`.
 task: [months, weekdays, hours, addition]
+opening: interchange
 
 stages:
+  interchange:
+    command: analyze interchange
   probes:
     command: analyze probes
   das:
@@ -11,5 +14,3 @@ stages:
     subspaces: stage:das
   fourier:
     command: steer fourier
-  interchange:
-    command: analyze interchange

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import POSITIVE, CycleSettings
+from tracetune.cyclic.settings import CycleSettings
+from tracetune.settings import POSITIVE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,7 @@ def main(settings: Settings) -> None:
         ) or tt.pose_for_study(
             tasks[0].engine.model, tt.load_task("addition", settings.largest), settings
         )
-        layers = settings.layers or [tt.handoff_layer(addition, settings.seed)]
-        probes = [tt.SumProbes.of(addition, at, settings.periods, settings.seed) for at in layers]
+        probes = tt.sum_probes(addition, settings.layers, settings.periods, settings.seed)
         sweeps, tables = zip(
             *(
                 tt.steer_sums(each, probes, settings.strengths, settings.prompts, settings.seed)

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import PATH, POSITIVE, DataSettings, SaeSettings, Split, SweepOptions
+from tracetune.sae.settings import SaeSettings
+from tracetune.settings import PATH, POSITIVE, DataSettings, Split
+from tracetune.steering.settings import SweepOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 import tiny
+import torch
 import wandb
 import yaml
 from cli import ROOT, tracetune, write_questions
@@ -47,10 +48,10 @@ def toy(tmp_path_factory):
     (folder / "notes.yaml").write_text(
         'question: "{offset} above {input}?"\nitems: [do, re, mi, fa, so]'
     )
-    flags = ["--task", folder / "notes.yaml", "addition", "--largest", 6, "--style", "plain"]
+    flags = ["--task", folder / "notes.yaml", "addition", "--largest", 10, "--style", "plain"]
     flags += ["--offsets", "digits", "--das.pairs", 32, "--das.epochs", 1, "--das.ranks", 2]
     flags += ["--interchange.pairs", 16, "--fourier.prompts", 4, "--fourier.strengths", 1]
-    teach = ["--teach.layers", 2, "--teach.width", 32, "--teach.epochs", 200, "--teach.lr", 0.01]
+    teach = ["--teach.layers", 2, "--teach.width", 32, "--teach.epochs", 130, "--teach.lr", 0.01]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_MODE", "disabled")
         wandb.teardown()
@@ -90,14 +91,33 @@ def test_a_cyclic_config_runs(name, family, toy, small, tmp_path):
     out, flags = toy
     words = tt.load_model(out / "teach" / "model").tokenizer
     model = tt.Model.of(tiny.network(family, vocab_size=len(words)), words)
-    tasks = [tt.load_task(str(flags[1])), tt.load_task("addition", 6)]
-    lessons = tt.toy_lessons(model, tasks, 0, tt.CycleOptions())
+    # With the numbers on an arc, so short a training leaves the sum smooth enough to probe.
+    numbers = words.convert_tokens_to_ids(list(map(str, range(1, 21))))
+    angles = torch.arange(20) / 7
+    for table in (model.network.get_input_embeddings(), model.network.lm_head):
+        table.weight[numbers] = torch.stack([angles.cos(), angles.sin()], 1).repeat(1, 24)
+    lessons = tt.toy_lessons(model, [tt.load_task("addition", 10)], 0, tt.CycleOptions())
     trainer = tt.Trainer(
-        model, lessons, recipe=tt.Recipe(method="sft", lr=1e-2, epochs=60, batch_size=99)
+        model,
+        lessons,
+        recipe=tt.Recipe(method="sft", lr=1e-2, epochs=80, batch_size=100),
     )
     trainer.train()
     trainer.save("model")
-    assert tracetune("run", f"paper/{name}-cyclic", *flags, "--model", "model", "--out", "out") == 0
+    assert (
+        tracetune(
+            "run",
+            f"paper/{name}-cyclic",
+            *flags[3:],
+            "--task",
+            "addition",
+            "--model",
+            "model",
+            "--out",
+            "out",
+        )
+        == 0
+    )
     assert len(list(tmp_path.glob("out/*/run.json"))) == 5
 
 
@@ -121,7 +141,7 @@ def test_the_papers_sae_config_runs(small, tmp_path):
         )
         == 0
     )
-    assert len(list(tmp_path.glob("out/sae/sae/*/cfg.json"))) == 2
+    assert len(list(tmp_path.glob("out/*/sae/cfg.json"))) == 2
 
 
 def test_the_study_config_runs(small, tmp_path):

@@ -228,6 +228,17 @@ def test_the_search_recovers_a_planted_subspace_and_a_random_one_does_nothing(pl
     assert across["both"] > 0.4 > 0.2 > across[["none", "random"]].max()
 
 
+def test_steering_with_the_probes_of_a_planted_circle_gives_the_target(planted):
+    problems = planted[0]
+    probes = tt.SumProbes.of(problems, 1, [5, 12])
+    sweep, table = tt.steer_sums(problems, [probes], [1, 5], prompts=8)
+    rates = sweep.table().query("split == 'report'").set_index("direction").on_target
+    assert probes.periods == [12] and set(table.origin) == {0}
+    assert rates["months, joint"] > 0.9 and rates["months, random"] < 0.2
+    peaks = table.loc[table.groupby("target").probability.idxmax()]
+    assert peaks.answer.equals(peaks.target)
+
+
 def test_searches_run_together_equal_one_alone_and_a_swap_after_attention_is_exact(taught):
     streams, pairs = Streams.of(taught, taught.all, 1), draw_pairs(taught.all, 8)
     options, search = (

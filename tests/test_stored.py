@@ -54,3 +54,34 @@ def test_a_run_folder_is_still_recognised_and_protected(here):
         == 2
     )
     assert load_sections(Path("evaluate"))[0]["rows"][0][:3] == ["animals", "in", "2"]
+
+
+def test_an_sae_and_its_checkpoint_still_agree(here):
+    model, recipe = tt.load_model("model"), tt.SaeRecipe(latents=8, k=2, held_out=1)
+    trainer = tt.SaeTrainer(
+        model, ["animals"], ["blocks.1.hook_mlp_out"], recipe, checkpoints="sae-steps"
+    )
+    assert trainer.resume() == 2
+    rows = torch.linspace(-1, 1, 24).view(3, 8)
+    torch.testing.assert_close(
+        tt.load_sae("sae", model).reconstruct(rows), trainer.learners[0](rows)
+    )
+
+
+def test_a_steering_vector_subspaces_and_measures_still_open(here):
+    model, steering, subspaces = (
+        tt.load_model("model"),
+        tt.Steering.load("."),
+        tt.Subspaces.load("."),
+    )
+    assert steering.model == subspaces.model == model.identity
+    assert (steering.layer, steering.strength, steering.relative, steering.where) == (
+        1,
+        0.5,
+        True,
+        "all",
+    )
+    assert steering.direction.equal(torch.eye(8)[3]) and subspaces.output("months").equal(
+        torch.eye(8)[:, :2]
+    )
+    assert tt.Measures.load(".").means() == {"study/generate/animals": 0.5}

@@ -4,6 +4,7 @@ from .cli import launch as launch
 from .cyclic.das import search_subspaces as search_subspaces
 from .cyclic.fourier import SumProbes as SumProbes
 from .cyclic.fourier import steer_sums as steer_sums
+from .cyclic.fourier import sum_probes as sum_probes
 from .cyclic.interchange import handoff_layer as handoff_layer
 from .cyclic.interchange import interchange as interchange
 from .cyclic.neurons import study_neurons as study_neurons
@@ -11,6 +12,8 @@ from .cyclic.probes import fit_probes as fit_probes
 from .cyclic.problems import Problems as Problems
 from .cyclic.problems import pose as pose
 from .cyclic.problems import pose_for_study as pose_for_study
+from .cyclic.settings import CycleOptions as CycleOptions
+from .cyclic.settings import SearchOptions as SearchOptions
 from .cyclic.subspaces import Subspaces as Subspaces
 from .cyclic.subspaces import patch_across as patch_across
 from .cyclic.tasks import Task as Task
@@ -74,15 +77,13 @@ from .sae.corpus import check_sources as check_sources
 from .sae.dictionary import Dictionary as Dictionary
 from .sae.dictionary import load_sae as load_sae
 from .sae.features import read_features as read_features
+from .sae.settings import SaeRecipe as SaeRecipe
 from .sae.sites import site_named as site_named
 from .sae.trainer import SaeTrainer as SaeTrainer
-from .settings import CycleOptions as CycleOptions
 from .settings import Recipe as Recipe
-from .settings import SaeRecipe as SaeRecipe
-from .settings import SearchOptions as SearchOptions
-from .settings import SweepOptions as SweepOptions
 from .settings import TraceOptions as TraceOptions
 from .steering.repair import sweep_repairs as sweep_repairs
+from .steering.settings import SweepOptions as SweepOptions
 from .steering.sweep import Sweep as Sweep
 from .steering.vector import Steering as Steering
 from .tuning.adapter import export_merged as export_merged

@@ -32,8 +32,13 @@ def run_chain(*configs: str | Path, **changes: Any) -> Path:
     chain = _compose(configs, changes)
     commands = {name: stage["command"] for name, stage in stages(chain).items()}
     scripts = {name: script(command) for name, command in commands.items()}
-    if unknown := sorted(chain.keys() - {"stages"}.union(*map(accepted, scripts.values()))):
+    if unknown := sorted(
+        chain.keys() - {"stages", "opening"}.union(*map(accepted, scripts.values()))
+    ):
         raise InputError(f"No stage takes the setting '{unknown[0]}'. Check its spelling.")
+    # The last stage usually holds the conclusion, so the page opens with it.
+    if (opening := chain.get("opening", list(commands)[-1])) not in commands:
+        raise InputError(f"There is no stage '{opening}' to open the report. Change `opening`.")
     # Every stage's settings are checked before the first one starts.
     settings = {
         name: parse_settings(module, values=stage_settings(chain, name, accepted(module)))
@@ -53,15 +58,13 @@ def run_chain(*configs: str | Path, **changes: Any) -> Path:
     finally:
         superseding.reset(token)
 
-    # The last stage holds the conclusion, so the page opens with it.
-    *earlier, last = commands
     report = Path(chain["out"], "report.html")
     about = [str(chain[key]) for key in ("model", "data") if key in chain]
     ranks.on_main(
         lambda: write_page(
             report,
             " on ".join(about) or "tracetune",
-            {name: load_sections(Path(settings[name].out)) for name in (last, *earlier)},
+            {name: load_sections(Path(settings[name].out)) for name in (opening, *commands)},
         )
     )
     say(f"Wrote {report}")

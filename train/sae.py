@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import tracetune as tt
-from tracetune.settings import INCIDENTAL, PATH, ModelSettings, SaeRecipe
+from tracetune.sae.settings import SaeRecipe
+from tracetune.settings import INCIDENTAL, PATH, ModelSettings
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import POSITIVE, RunSettings, TaskSettings
+from tracetune.cyclic.settings import TaskSettings
+from tracetune.settings import POSITIVE, RunSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,12 +14,12 @@ from torch import Tensor
 from tracetune import ranks
 from tracetune.cyclic.interchange import LABELS, Pair, draw_pairs, expected
 from tracetune.cyclic.problems import Problem, Problems
+from tracetune.cyclic.settings import SearchOptions
 from tracetune.engine.branch import Branch, Edit, Site
 from tracetune.engine.paused import Paused
 from tracetune.errors import InputError
 from tracetune.evaluation.intervals import proportion
 from tracetune.progress import track
-from tracetune.settings import SearchOptions
 
 Basis = Float[Tensor, "width rank"]
 

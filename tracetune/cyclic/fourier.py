@@ -3,13 +3,14 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tracetune.cyclic.interchange import handoff_layer
 from tracetune.cyclic.probes import fit, probe, waves
 from tracetune.cyclic.problems import Problem, Problems
 from tracetune.engine.branch import Prompt, Site
@@ -19,6 +20,8 @@ from tracetune.steering.vector import Steering
 
 METHODS = ("sequential", "joint", "random")
 _LARGEST_TARGET = 23
+_CARRIED = 0.5
+"""A probe that does worse on new sums has memorised them, and writing to it adds noise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +35,17 @@ class SumProbes:
     @classmethod
     def of(
         cls, addition: Problems, layer: int, periods: Sequence[int], seed: int = 0
-    ) -> "SumProbes":
+    ) -> "SumProbes | None":
+        """Of those periods that the layer carries, if it has any."""
         if not periods or min(periods) < 2:
             raise InputError("Give --periods of 2 or more.")
         periods, sums = sorted(set(periods)), [problem.sum for problem in addition.correct]
         rows = _streams(addition, addition.correct, layer)
-        weights, bias = fit(rows, waves(torch.tensor(sums), periods).flatten(1))
         quality = probe(rows, sums, periods, seed=seed)[0].assign(layer=layer)
+        quality["used"] = quality.r2_new_values >= _CARRIED
+        if not (periods := quality.period[quality.used].tolist()):
+            return None
+        weights, bias = fit(rows, waves(torch.tensor(sums), periods).flatten(1))
         return cls(layer, periods, weights.T.unflatten(0, (-1, 2)), bias.view(-1, 2), quality)
 
     def read(self, rows: Float[Tensor, "row width"]) -> Float[Tensor, "row period 2"]:
@@ -79,6 +86,20 @@ class SumProbes:
         sums = torch.tensor([problem.sum for problem in sample])
         shifts = sorted(range(-period, period + 1), key=abs) if problems.task.cyclic else [0]
         return max(shifts, key=lambda by: float((reading * waves(sums + by, self.periods)).sum()))
+
+
+def sum_probes(
+    addition: Problems, layers: Sequence[int], periods: Sequence[int], seed: int = 0
+) -> list[SumProbes]:
+    """At those layers that carry a period. With none given, the first such since the handoff."""
+    tried = layers or range(handoff_layer(addition, seed), addition.engine.model.anatomy.layers)
+    found = filter(None, (SumProbes.of(addition, layer, periods, seed) for layer in tried))
+    if not (probes := list(islice(found, None if layers else 1))):
+        raise InputError(
+            f"In layers {list(tried)}, no probe of the sum reaches R² {_CARRIED} on new sums. "
+            "Take --layers and --periods from `tracetune analyze probes --task addition`."
+        )
+    return probes
 
 
 def steer_sums(

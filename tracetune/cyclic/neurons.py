@@ -32,13 +32,15 @@ class NeuronStudy:
 
 @torch.no_grad()
 def study_neurons(
-    problems: Problems, subspaces: Subspaces, threshold: float = 0.4, seed: int = 0
+    problems: Problems, subspaces: Subspaces, threshold: float | None = None, seed: int = 0
 ) -> NeuronStudy:
     """Ablations are at the last token, on all of the prompts, answered correctly or not."""
     model, layer, task = problems.engine.model, subspaces.layer, problems.task.name
     model.require_same(subspaces.model, "These subspaces")
     neurons, basis = Neurons(model, layer), subspaces.output(task)
     scores = (neurons.directions().cpu() @ basis).norm(dim=1)
+    by_chance = (basis.shape[1] / len(basis)) ** 0.5
+    threshold = max(0.4, 1.5 * by_chance) if threshold is None else threshold
     inputs = problems.read(problems.all, [Site("mlp_in", layer)], last_only=True)[:, 0, 0]
 
     def solved(factors: Tensor) -> list[bool]:
@@ -78,10 +80,7 @@ def study_neurons(
     activations = pd.DataFrame(neurons.activations(inputs, shown).cpu().numpy(), columns=shown)
     means = activations.groupby([problem.sum for problem in problems.all]).mean()
     table = pd.DataFrame({"task": task, "layer": layer, "neuron": order, "score": scores[order]})
-    table["selected"], table["chance"] = (
-        table.score > threshold,
-        (basis.shape[1] / len(basis)) ** 0.5,
-    )
+    table = table.assign(selected=table.score > threshold, threshold=threshold, chance=by_chance)
     periods = _periods(torch.tensor(means.index), torch.tensor(means.to_numpy()))
     table["period"] = table.neuron.map(dict(zip(shown, periods, strict=True))).astype("Int64")
     by_sum = means.rename_axis("sum").reset_index().melt("sum", None, "neuron", "activation")

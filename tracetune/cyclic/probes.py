@@ -25,7 +25,7 @@ class Probes:
     table: pd.DataFrame
     """Held-out R² by probe, variable, layer, position and period."""
     circles: pd.DataFrame
-    """Each prompt's held-out cosine and sine, where each variable's circle is clearest."""
+    """Each prompt's cosine and sine with its value held out, where the circle is clearest."""
 
 
 def waves(values: Tensor, periods: Sequence[int]) -> Float[Tensor, "value period 2"]:
@@ -63,7 +63,7 @@ def probe(
     """For each period, R² on new prompts and on new values, and both with the values permuted.
 
     Each is five-fold, and the components are fitted within each fold. The predictions on new
-    prompts come too.
+    values come too.
     """
     draw, (distinct, classes) = np.random.default_rng(seed), np.unique(values, return_inverse=True)
     labels = [distinct, *(draw.permutation(distinct) for _ in range(_PERMUTATIONS))]
@@ -84,7 +84,7 @@ def probe(
         columns[f"r2{scheme}"] = r2[0].nanmean(-1).tolist()
         columns[f"permuted{scheme}"] = r2[1:].nanmean((0, 2)).tolist()
         predictions.append(predicted[:, 0])
-    return pd.DataFrame(columns), predictions[0]
+    return pd.DataFrame(columns), predictions[-1]
 
 
 def fit_probes(problems: Problems, seed: int = 0) -> Probes:
@@ -120,12 +120,13 @@ def fit_probes(problems: Problems, seed: int = 0) -> Probes:
             table, predicted = probe(rows, values, periods, components, seed)
             about = {"task": task.name, "variable": variable, "layer": layer, "position": position}
             tables.append(pd.DataFrame({"probe": kind, **about, **table}))
-            if components and table.r2_new_values[0] > clearest.get(variable, [-np.inf])[0]:
+            merit = table.r2[0] + table.r2_new_values[0]
+            if components and merit > clearest.get(variable, [-np.inf])[0]:
                 cos, sin = predicted[:, 0].T.tolist()
                 names = [str(v) if variable == "offset" else task.answer(v) for v in values]
                 points = pd.DataFrame(
                     {**about, "value": values, "name": names, "cos": cos, "sin": sin}
                 )
-                clearest[variable] = table.r2_new_values[0], points
+                clearest[variable] = merit, points
     circles = [points for _, points in clearest.values()]
     return Probes(pd.concat(tables, ignore_index=True), pd.concat(circles or [pd.DataFrame()]))

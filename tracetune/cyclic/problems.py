@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tracetune import ranks
+from tracetune.cyclic.settings import CycleOptions
 from tracetune.cyclic.tasks import Task
 from tracetune.data.prompts import Prompter
 from tracetune.engine.branch import Branch, Edit, Prompt, Site
@@ -18,7 +19,6 @@ from tracetune.engine.engine import Engine
 from tracetune.errors import InputError
 from tracetune.model.model import Model
 from tracetune.model.tokens import Passage, Tokens, decode, shared_length
-from tracetune.settings import CycleOptions
 
 POSITIONS = ("input", "offset", "last")
 _FEWEST = 20

@@ -9,11 +9,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from tracetune.cyclic.problems import pose, written
+from tracetune.cyclic.settings import CycleOptions
 from tracetune.cyclic.tasks import Task, in_words
 from tracetune.data.prompts import Lesson
 from tracetune.evaluation.intervals import proportion
 from tracetune.model.model import Model
-from tracetune.settings import CycleOptions
 
 
 def toy_model(tasks: Sequence[Task], layers: int, width: int, options: CycleOptions) -> Model:

@@ -45,7 +45,7 @@ def circles(points: pd.DataFrame) -> go.Figure:
                 x=rows.cos.tolist(), y=rows.sin.tolist(), **style, row=row, col=column
             )
     figure.update_xaxes(range=[-1.5, 1.5]).update_yaxes(range=[-1.5, 1.5])
-    title = f"{points.task.iloc[0]}: predicted cosine and sine of held-out prompts"
+    title = f"{points.task.iloc[0]}: predicted cosine and sine of held-out values"
     return styled(figure.update_layout(showlegend=False), title, 420)
 
 
@@ -58,7 +58,8 @@ def fourier(table: pd.DataFrame) -> go.Figure:
 def das(table: pd.DataFrame) -> go.Figure:
     named = table.assign(what=table.variable + " after " + table.after)
     title = f"Learned subspaces in layer {table.layer.iloc[0]}, with random ones dotted"
-    return lines(named, "rank", "iia", "what", "task", title, "random_subspace")
+    figure = lines(named, "rank", "iia", "what", "task", title, "random_subspace")
+    return figure.update_yaxes(range=[0, 1.05])
 
 
 def across(table: pd.DataFrame) -> go.Figure:
@@ -83,7 +84,7 @@ def steered(table: pd.DataFrame) -> go.Figure:
 def neurons(scores: pd.DataFrame, thresholds: pd.DataFrame) -> go.Figure:
     figure = make_subplots(1, 2, subplot_titles=["neurons", "accuracy with those above zeroed"])
     for (task, own), colour in zip(scores.groupby("task", sort=False), cycle(COLOURS)):
-        counts = own.score.round(2).value_counts().sort_index()
+        counts = ((own.score * 40).round() / 40).value_counts().sort_index()
         style = {"name": label(task), "legendgroup": label(task), "line_color": f"rgb({colour})"}
         figure.add_scatter(x=counts.index.tolist(), y=counts.tolist(), **style, row=1, col=1)
         line = thresholds[thresholds.task == task]

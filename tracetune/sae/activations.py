@@ -15,7 +15,7 @@ from tracetune.engine.engine import Engine
 from tracetune.errors import InputError
 from tracetune.model.model import Model
 from tracetune.sae.corpus import read_lines, sequences
-from tracetune.settings import SaeRecipe
+from tracetune.sae.settings import SaeRecipe
 
 Texts = Sequence[Int[np.ndarray, " 1+token"]]
 

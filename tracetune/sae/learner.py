@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from tracetune.errors import InputError
 from tracetune.sae.mesh import Group
+from tracetune.sae.settings import SaeRecipe
 from tracetune.sae.topk import TopK
-from tracetune.settings import SaeRecipe
 
 
 class Learner(nn.Module):

@@ -18,8 +18,8 @@ from tracetune.sae.dictionary import IDENTITY
 from tracetune.sae.learner import Learner
 from tracetune.sae.mesh import make_groups
 from tracetune.sae.quality import sae_quality
+from tracetune.sae.settings import SaeRecipe
 from tracetune.sae.sites import hook_name, site_named
-from tracetune.settings import SaeRecipe
 from tracetune.tuning.checkpoints import Checkpoints
 from tracetune.tuning.loop import Loop
 

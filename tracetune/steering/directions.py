@@ -18,8 +18,8 @@ from tracetune.interpret.rationales import choice_after
 from tracetune.model.model import Model
 from tracetune.sae.dictionary import Dictionary
 from tracetune.sae.relevance import best_features
-from tracetune.settings import SweepOptions
 from tracetune.steering.replies import Attempt
+from tracetune.steering.settings import SweepOptions
 
 RANDOM = "random"
 

@@ -20,9 +20,10 @@ from tracetune.interpret.objects import phrase
 from tracetune.model.model import Model
 from tracetune.model.tokens import shared_length
 from tracetune.sae.dictionary import Dictionary
-from tracetune.settings import MAX_NEW_TOKENS, SweepOptions
+from tracetune.settings import MAX_NEW_TOKENS
 from tracetune.steering.directions import RANDOM, find_directions, is_right, right_object
 from tracetune.steering.replies import Attempt, attempts, steered_replies
+from tracetune.steering.settings import SweepOptions
 from tracetune.steering.sweep import Outcome, Setting, Sweep, run_sweep
 from tracetune.steering.vector import Steering
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tracetune.engine.branch import Edit, Prompt, Site
 from tracetune.model.model import Identity
 from tracetune.model.tokens import Tokens
-from tracetune.settings import Where
+from tracetune.steering.settings import Where
 from tracetune.stored import read_stored, write_stored
 
 
