@@ -97,12 +97,13 @@ def run_trial(trial: Trial) -> None:
             for metrics in trainer.steps():
                 run.log(metrics)
 
-        values = {
-            **tt.accuracies(model, sets, trial.max_new_tokens),
-            "loss": tt.rationale_losses(model, sets[0]),
-            "validation loss": tt.rationale_losses(model, validation),
-            "drift": {"plain text": [drift.measure()]},
-        }
+        with model.measuring():
+            values = {
+                **tt.accuracies(model, sets, trial.max_new_tokens),
+                "loss": tt.rationale_losses(model, sets[0]),
+                "validation loss": tt.rationale_losses(model, validation),
+                "drift": {"plain text": [drift.measure()]},
+            }
         measures = tt.Measures(model.tuned_parameters, values)
         run.save(measures.save)
         run.summary(measures.means())

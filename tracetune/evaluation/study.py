@@ -26,7 +26,7 @@ class Study(Pictured):
         """Accuracies are in %, and have a star if their interval includes chance."""
 
         def cell(row: pd.Series) -> str:
-            scale, digits = (100, 1) if row.measure in _ACCURACIES else (1, 3)
+            scale, digits = (100, 1) if row.measure in _ACCURACIES else (1, 4)
             mean, change, low, high = (scale * row[c] for c in ("mean", "change", "low", "high"))
             text = f"{mean:.{digits}f}{'*' * row.at_chance}"
             interval = f"[{low:+.{digits}f}, {high:+.{digits}f}]" if low == low else ""

@@ -1,6 +1,7 @@
 """An unmodified Hugging Face model, with a map of its parts."""
 
 import hashlib
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -8,9 +9,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tracetune import ranks
 from tracetune.errors import InputError
 from tracetune.model.anatomy import Anatomy, find_anatomy
-from tracetune.model.sharding import gathered
+from tracetune.model.sharding import gathered, is_sharded
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Model:
     @property
     def device(self) -> torch.device:
         return self.network.get_input_embeddings().weight.device
+
+    def measuring(self) -> AbstractContextManager[None]:
+        """Sharded weights are gathered at each call of a module, so no process may skip one."""
+        return ranks.in_step() if is_sharded(self.network) else nullcontext()
 
     def require_same(self, other: Identity | None, what: str) -> None:
         if other is not None and other != self.identity:

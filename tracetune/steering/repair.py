@@ -125,5 +125,8 @@ def _describe(
     if options.where == "object" and (lost := sum(one.said is None for one in first + second)):
         notes.append(f"{lost} replies have no object to steer at, and count as unchanged.")
     if not contrasted:
-        notes.append("There is no difference of means: it needs both right and wrong answers.")
+        notes.append(
+            "Without both right and wrong answers to choose on, there is no difference of means, "
+            "and only --features can give a vector to save."
+        )
     return notes

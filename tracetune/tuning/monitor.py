@@ -1,7 +1,6 @@
 """Measuring, as training goes, accuracy, drift from the base model, and the lens."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tracetune import ranks
 from tracetune.data.example import Questions
 from tracetune.data.files import read_text
 from tracetune.engine.branch import Branch
@@ -20,7 +18,6 @@ from tracetune.evaluation.scoring import evaluate
 from tracetune.interpret.lens import Curves, lens_curves
 from tracetune.interpret.rationales import gold_cases
 from tracetune.model.model import Model
-from tracetune.model.sharding import is_sharded
 from tracetune.settings import MAX_NEW_TOKENS
 from tracetune.tuning.trainer import Trainer
 
@@ -78,13 +75,13 @@ class Monitor:
         sets = [replace(q, examples=q.examples[:limit]) for q in (held_out or trained, *ood)]
         self.in_domain = held_out is not None
         self.tests = sets if self.in_domain else sets[1:]
-        with self._measuring():
+        with self.model.measuring():
             self.drift = Drift(self.model, drift_text)
             self.cases = gold_cases(self.model, sets[0])
             self.before = self.latest = self._curves()
 
     def measure(self) -> dict[str, float]:
-        with self._measuring():
+        with self.model.measuring():
             metrics = {"train/step": self.trainer.step, "drift/kl": self.drift.measure()}
             if self.tests:
                 evaluation = evaluate(self.model, *self.tests, max_new_tokens=self.max_new_tokens)
@@ -100,7 +97,3 @@ class Monitor:
 
     def _curves(self) -> Curves | None:
         return lens_curves(self.model, self.cases, ["object"]) if self.cases else None
-
-    def _measuring(self) -> AbstractContextManager[None]:
-        # Sharded weights are gathered at each call of a module, so no process may skip one.
-        return ranks.in_step() if is_sharded(self.model.network) else nullcontext()
