@@ -34,7 +34,8 @@ def test_the_tasks_have_the_papers_sizes_and_answers():
     assert MONTHS.ask(5, 21, words=True)[0].endswith("twenty-one months after May?")
 
 
-@pytest.mark.parametrize(("kind", "chat"), product(["bytes", "pieces"], [False, True]))
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@pytest.mark.parametrize("chat", [False, True])
 def test_positions_are_the_last_tokens_of_their_spans_in_prompts_of_any_length(kind, chat):
     model = tt.Model.of(tiny.network(), tiny.tokenizer(kind, chat))
     problems = tt.pose(model, MONTHS, tt.CycleOptions(offsets="words", limit=12))

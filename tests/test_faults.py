@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import tracetune as tt
 from tracetune import journal
+from tracetune.errors import Preempted
 
 JOB = ["--model", "model", "--data", "questions.jsonl", "--shots", 1, "--max_new_tokens", 3]
 
@@ -56,11 +57,12 @@ def test_an_interrupted_ranking_or_evaluation_goes_on_where_it_was(here, command
 def test_ctrl_c_in_training_saves_a_checkpoint(tmp_path):
     recipe = tt.Recipe(method="sft", epochs=9, checkpoint_every=0)
     trainer = tt.Trainer(tiny.model(), tiny.lessons(3), recipe=recipe, checkpoints=tmp_path)
-    with pytest.raises(Exception, match="Run the same command to resume"):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(Preempted, match="Run the same command to resume"):
         for _ in trainer.steps():
             os.kill(os.getpid(), signal.SIGINT)
     assert trainer.checkpoints.steps() == [1]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")

@@ -1,6 +1,7 @@
 """A sae-lens SAE, attached to its site in a model."""
 
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -119,9 +120,12 @@ def _read(name: str, device: str) -> "SAE":
             "or a sae-lens RELEASE:ID."
         )
     try:
-        if folder:
-            return SAE.load_from_disk(folder, device, "float32")
-        return SAE.from_pretrained(release, sae_id, device)
+        with warnings.catch_warnings():
+            # Its advice on how to load the model is about centring, which `Dictionary` does.
+            warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from_pretrained")
+            if folder:
+                return SAE.load_from_disk(folder, device, "float32")
+            return SAE.from_pretrained(release, sae_id, device)
     except (KeyError, OSError, RuntimeError, SafetensorError, ValueError) as error:
         raise InputError(
             f"Cannot load the SAE {name}: {error}. Check its name, or copy or train it again."

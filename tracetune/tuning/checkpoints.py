@@ -103,7 +103,9 @@ def deferred_stop() -> Iterator[threading.Event]:
 
     in_main = threading.current_thread() is threading.main_thread()
     stops = (signal.SIGTERM, signal.SIGINT) if in_main else ()
-    previous = {number: signal.signal(number, note) for number in stops}
+    # A shell starts background jobs deaf to Ctrl-C, and they stay so.
+    heard = [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, note) for number in heard}
     try:
         yield received
     finally:
