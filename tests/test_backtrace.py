@@ -144,3 +144,13 @@ def test_the_command_writes_a_trace_and_logs_its_page(tmp_path):
     assert (
         tracetune("analyze", "backtrace", *prompt, "--token", "Bob", "--out", tmp_path / "b") == 2
     )
+
+
+def test_a_letter_is_traced_by_moving_its_option():
+    asked, reply = (
+        "Which is wet?\nChoices: (A) sand (B) rain (C) dust",
+        " Rain is. So the answer is (",
+    )
+    first, second, *_ = swaps(f"{asked}\nA:{reply}", len(asked) + 4, "B", "", "\nA: ")
+    assert first == f"Which is wet?\nChoices: (A) rain (B) sand (C) dust\nA:{reply}"
+    assert second == f"Which is wet?\nChoices: (A) sand (B) dust (C) rain\nA:{reply}"

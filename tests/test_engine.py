@@ -75,6 +75,14 @@ def test_any_edited_branches_equal_their_solo_runs(family, branches, frozen, row
     assert_equals_solo_runs(Engine(MODELS[family], rows=rows), branches, frozen)
 
 
+def test_long_texts_with_many_branches_each_are_computed_once():
+    model, rows = tiny.model(), []
+    model.blocks[0].mlp.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
+    edit, texts = Edit(Site("mlp_out", 2)), tiny.texts(*[30] * 4)
+    Engine(model, rows=64).run(Branch(text, (edit,)) for text in texts for _ in range(10))
+    assert sum(rows) == 4 * 30
+
+
 def test_a_prefix_is_computed_once_across_passes_and_calls():
     model, rows = tiny.model(), []
     model.blocks[0].mlp.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))

@@ -21,7 +21,7 @@ Readings = tuple[Float[Tensor, "position width"], ...]
 
 _LOGIT_ROWS = 128
 _CPU_MEMORY = 2**30
-_CPU_ROWS = 2048
+CPU_ROWS = 2048
 """Larger passes outgrow the processor's cache, and are no faster."""
 
 
@@ -95,6 +95,11 @@ class Engine:
         self.rows, self.memory = max(1, min(self.rows, failed) // 2), max(1, self.memory // 2)
         say(f"Memory ran out. Going on with passes of {self.rows} tokens.")
 
+    def _has_room(self, size: int, taken: list[Branch], branch: Branch) -> bool:
+        """A pass may run over to finish a text's branches, which saves running it again."""
+        same_text = bool(taken) and taken[-1].tokens == branch.tokens
+        return size < self.rows * (2 if same_text else 1)
+
     def _training(self) -> bool:
         weights = self.model.network.parameters()
         return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
@@ -106,13 +111,14 @@ class Engine:
         for site in sites:
             check_site(self.model, site)
         waiting = iter(branches)
-        while first := next(waiting, None):
+        following = next(waiting, None)
+        while following:
             tree, prefix = self.start(max(site.blocks_needed for site in sites))
-            layout, memory, taken = Layout(self.model, tree), Memory(prefix), [first]
-            layout.add(first)
-            while layout.size < self.rows and (branch := next(waiting, None)):
-                layout.add(branch)
-                taken.append(branch)
+            layout, memory, taken = Layout(self.model, tree), Memory(prefix), list[Branch]()
+            while following and self._has_room(layout.size, taken, following):
+                layout.add(following)
+                taken.append(following)
+                following = next(waiting, None)
             plan = layout.plan()
             try:
                 readings = Pass(self.model, plan, memory, sites, frozen, self.checkpointing).run()
@@ -120,7 +126,8 @@ class Engine:
                 if len(taken) == 1 or self._training():
                     raise
                 self.shrink(layout.size)
-                waiting = chain(taken, waiting)
+                waiting = chain(taken, [following] if following else [], waiting)
+                following = next(waiting)
                 continue
             self.remember(tree, memory)
             yield readings, plan.counts
@@ -142,4 +149,4 @@ def _spare_memory(device: torch.device) -> int:
 def _rows_within(model: Model, memory: int) -> int:
     # At its peak a block holds some 32 residual streams' worth, most of it inside the MLP.
     rows = max(1, memory // (32 * 4 * model.anatomy.width))
-    return min(rows, _CPU_ROWS) if model.device.type == "cpu" else rows
+    return min(rows, CPU_ROWS) if model.device.type == "cpu" else rows

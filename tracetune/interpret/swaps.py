@@ -29,7 +29,7 @@ def swaps(text: str, reply: int, word: str, subject: str, template: str = "") ->
     words = [found for found in reversed(said) if len(found) > 1 or found.isdigit()]
     things = dict.fromkeys(filter(None, [word if word in words else "", subject, *words]))
     replaced = (_replaced(text, thing, turn) for turn, thing in enumerate(things))
-    first = [next(replaced, text)]
+    first = [*_reordered(text, reply - len(template), word), next(replaced, text)]
     return (variant for variant in chain(first, _flipped(text, reply), replaced) if variant != text)
 
 
@@ -40,6 +40,23 @@ def ask_for_swap(assistant: Assistant, text: str, word: str) -> str | None:
 
     request = [{"role": "user", "content": _REQUEST.format(word=word, text=text)}]
     return assistant.ask(request, parse, attempts=2, max_tokens=len(text))
+
+
+def _reordered(text: str, asked: int, letter: str) -> list[str]:
+    """If the word is an option's letter: the text with that option in each of two others' places.
+
+    The choices end at the character `asked`.
+    """
+    question, heading, listed = text[:asked].rpartition("\nChoices:")
+    parts = re.split(r"( \([A-Z]\) )", listed)
+    if not heading or f" ({letter}) " not in parts[1::2] or len(text) <= asked:
+        return []
+    own, variants = parts.index(f" ({letter}) ") + 1, []
+    for other in [at for at in range(2, len(parts), 2) if at != own][:2]:
+        moved = list(parts)
+        moved[own], moved[other] = parts[other], parts[own]
+        variants.append(question + heading + "".join(moved) + text[asked:])
+    return variants
 
 
 def _replaced(text: str, thing: str, turn: int) -> str:

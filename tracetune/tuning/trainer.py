@@ -14,6 +14,7 @@ from tracetune import ranks
 from tracetune.data.example import Questions
 from tracetune.data.prompts import Lesson, Prompter
 from tracetune.engine.check import check_model
+from tracetune.engine.engine import CPU_ROWS
 from tracetune.errors import InputError
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
@@ -134,7 +135,11 @@ class Trainer(Loop):
         sharing = 1 if model.device.type == "cuda" else ranks.count()
         optimizer = cost.optimizer // (ranks.count() if uses_deepspeed() else 1)
         room = (free_memory(model.device) // sharing - optimizer) // 2 - cost.activations(prefix, 0)
-        return min(ranks.gather([max(1, room // each)]))
+        fits = room // each
+        if model.device.type == "cpu":  # a larger pass is slower, once it has repaid the prefix
+            longest = max(len(tokens) for tokens, _ in self.lessons) - prefix
+            fits = min(fits, max(CPU_ROWS, 8 * prefix) // longest)
+        return min(ranks.gather([max(1, fits)]))
 
     def _batch(self, step: int) -> list[Lesson]:
         """It depends on the seed and the step alone, so a resumed run sees the same batches."""
