@@ -79,13 +79,15 @@ def speed(model):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, long=2000, count=4, works="heads lens answers training")
-    shapes = [
-        (OWN, False, options.count),
-        (options.long, True, options.count),
-        (options.long, False, 1),
-    ]
-    for name, (length, shared, count) in product(options.works.split(), shapes):
+    chosen = {"works": "heads lens answers training", "shapes": "short shared own"}
+    options = arguments(__doc__, long=2000, count=4, **chosen)
+    shapes = {
+        "short": (OWN, False, options.count),
+        "shared": (options.long, True, options.count),
+        "own": (options.long, False, 1),
+    }
+    for name, shape in product(options.works.split(), options.shapes.split()):
+        length, shared, count = shapes[shape]
         cells = []
         for size in (count, 10 * count):
             (seconds, floor), memory = alone(
@@ -94,4 +96,4 @@ if __name__ == "__main__":
             cells.append(
                 f"{size:3}: {seconds:6.1f} s, {seconds / floor:4.1f} floors, {memory:4.1f} GB"
             )
-        print(f"{name:9}{length:5} {'shared' if shared else 'own':7}", *cells, flush=True)
+        print(f"{name:9}{shape:7}", *cells, flush=True)
