@@ -65,6 +65,7 @@ def test_the_interval_over_seeds_covers_the_truth_and_is_students_for_one_questi
     assert change_over_seeds([np.c_[seeds]])[1:] == pytest.approx(
         stats.ttest_1samp(seeds, 0).confidence_interval()
     )
+    assert change_over_seeds([np.zeros((3, 8))], accuracy=True).high > 0.25
     assert isnan(change_over_seeds([np.ones((1, 5))]).low)
 
 

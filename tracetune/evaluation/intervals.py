@@ -41,20 +41,25 @@ def paired_change(sets: Sequence[Sequence[tuple[bool, bool]]]) -> Estimate:
     return Estimate(change / len(sets), max(low, -1.0), min(high, 1.0))
 
 
-def change_over_seeds(sets: Sequence[Float[np.ndarray, "seed question"]]) -> Estimate:
+def change_over_seeds(
+    sets: Sequence[Float[np.ndarray, "seed question"]], accuracy: bool = False
+) -> Estimate:
     """The mean of paired changes, averaged over sets. One seed gives no interval.
 
     The variance between seeds and that between questions add, which errs on the wide side, and
-    the degrees of freedom are Welch and Satterthwaite's.
+    the degrees of freedom are Welch and Satterthwaite's. For an `accuracy`, a gained and a lost
+    answer join each set's variance, as in `paired_change`, so that no change is never certain.
     """
     by_seed = np.mean([changes.mean(1) for changes in sets], 0)
     mean = float(by_seed.mean())
     if len(by_seed) < 2:
         return Estimate(mean, nan, nan)
-    samples = [by_seed, *(c.mean(0) / len(sets) for c in sets if c.shape[1] > 1)]
+    by_question = [np.append(changes.mean(0), [1, -1] * accuracy) for changes in sets]
+    samples = [by_seed, *(sample / len(sets) for sample in by_question if len(sample) > 1)]
     variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
     if not variances.any():
         return Estimate(mean, mean, mean)
     freedom = variances.sum() ** 2 / (variances**2 / [len(s) - 1 for s in samples]).sum()
     margin = float(stats.t.ppf(0.975, freedom)) * sqrt(variances.sum())
-    return Estimate(mean, mean - margin, mean + margin)
+    bound = 1.0 if accuracy else np.inf
+    return Estimate(mean, max(mean - margin, -bound), min(mean + margin, bound))

@@ -66,7 +66,8 @@ def summarise(
                     _, low, high = proportion([i < round(mean * count) for i in range(count)])
                     at_chance = low <= fmean(chance[name] for name in names) <= high
                 about = method, runs[0].parameters, len(runs), measure, domain
-                rows.append((*about, mean, *change_over_seeds(changes), at_chance))
+                change = change_over_seeds(changes, measure in _ACCURACIES)
+                rows.append((*about, mean, *change, at_chance))
     columns = [
         "method",
         "parameters",
