@@ -83,8 +83,10 @@ def test_a_figure_is_drawn_and_exports_as_svg(page, tmp_path):
     assert "when a head is patched" in download.value.path().read_text()
 
 
-def test_a_trace_displays_in_a_notebook(page, trace):
-    page.set_content(trace._repr_html_())
+def test_a_trace_displays_in_a_notebook_whose_output_was_hidden(page, trace):
+    page.set_content(f"<div hidden>{trace._repr_html_()}</div>")
+    page.eval_on_selector("div", "output => output.hidden = false")
+    page.frame_locator("iframe").locator(".arc").first.wait_for(state="attached")
     assert (
         page.frame_locator("iframe").locator(".details h3").inner_text() == "“Mary” in the logits"
     )

@@ -83,6 +83,8 @@ function drawTrace(root, trace) {
   root.append(passage, details);
 
   function drawArcs() {
+    // A hidden frame, or one not yet laid out, has no boxes. The observer calls again once it has.
+    if (!passage.getClientRects().length) return;
     const origin = passage.getBoundingClientRect();
     const anchor = (index) => {
       const box = [...tokens[index].getClientRects()].at(-1);
