@@ -108,6 +108,8 @@ main()
 """
     command = ["train", "ssft", "--config", job / "job.yaml", "--out", tmp_path]
     finish(start(sys.executable, "-c", program, *command), -signal.SIGKILL)
+    # W&B's reader takes the newest run, and cannot tell which that is within one second.
+    (tmp_path / "wandb").rename(tmp_path / "killed")
     assert tracetune(*command, "--lr", 0.5) == 2
     assert tracetune(*command, "--overwrite") == 0
     assert_close(adapter(tmp_path), adapter(job / "alone"), atol=1e-6, rtol=0)
