@@ -35,8 +35,8 @@ class Settings(TraceOptions, SaeSettings, AssistantSettings, QuestionSettings):
 def main(settings: Settings) -> None:
     with tt.open_run("analyze backtrace", settings) as run:
         questions = settings.load_marked_questions() if settings.data else None
-        model = settings.load_model()
-        sae = settings.load_sae(model) if settings.sae else None
+        sae = settings.read_sae() if settings.sae else None
+        model = settings.load_model(questions, sae)
         tracer = tt.Tracer(model, settings, settings.load_assistant(), sae)
         if questions:
             traces = tracer.questions(questions, settings.max_new_tokens)

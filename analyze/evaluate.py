@@ -23,7 +23,7 @@ def main(settings: Settings) -> None:
         run.note(*(note for questions in sets for note in questions.notes))
         steering = tt.Steering.load(settings.steering) if settings.steering else None
         evaluation = tt.evaluate(
-            settings.load_model(*sets),
+            settings.load_model(*sets, steering),
             *sets,
             max_new_tokens=settings.max_new_tokens,
             scoring=settings.scoring,

@@ -24,10 +24,13 @@ class Settings(SaeSettings, AssistantSettings, CaseSettings):
 
 def main(settings: Settings) -> None:
     with tt.open_run("analyze features", settings) as run:
-        model, cases = settings.load_model_and_cases(run, counterfactual=False)
+        sae = settings.read_sae()
+        if settings.text:
+            tt.check_sources(settings.text)
+        model, cases = settings.load_model_and_cases(run, sae, counterfactual=False)
         table = tt.read_features(
             model,
-            settings.load_sae(model),
+            sae,
             cases,
             settings.position,
             top=settings.top,

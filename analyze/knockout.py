@@ -24,7 +24,7 @@ class Settings(CaseSettings):
 def main(settings: Settings) -> None:
     with tt.open_run("analyze knockout", settings) as run:
         mask = tt.Mask.load(settings.mask) if settings.mask else None
-        model, cases = settings.load_model_and_cases(run, mask=mask)
+        model, cases = settings.load_model_and_cases(run, mask)
         if mask is None:
             half = replace(cases, cases=cases.cases[::2], origin={"data": cases.origin["data"]})
             ranked = tt.rank_heads(model, half), tt.rank_mlps(model, half)

@@ -21,7 +21,7 @@ def main(settings: Settings) -> None:
         subspaces = tt.Subspaces.load(settings.subspaces)
         studies = [
             tt.study_neurons(problems, subspaces, settings.threshold, settings.seed)
-            for problems in settings.load_problems(run)
+            for problems in settings.load_problems(run, subspaces)
         ]
         scores = tt.stacked([study.scores for study in studies])
         ablations = tt.stacked([study.ablations for study in studies])

@@ -23,11 +23,10 @@ def main(settings: Settings) -> None:
     with tt.open_run("steer sweep", settings) as run:
         questions = settings.load_questions(settings.split)
         mask = tt.Mask.load(settings.mask) if settings.mask else tt.Mask((), ())
-        model = settings.load_model(questions, mask=mask)
+        sae = settings.read_sae()
+        model = settings.load_model(questions, mask, sae)
         options = replace(settings, layers=settings.layers or mask.mlps)
-        result = tt.sweep_repairs(
-            model, settings.load_sae(model), questions, options, settings.max_new_tokens
-        )
+        result = tt.sweep_repairs(model, sae, questions, options, settings.max_new_tokens)
 
         run.note(*questions.notes, *result.notes)
         run.sweep(result.sweep, "Each direction's best setting on new questions, in %")

@@ -124,6 +124,10 @@ def test_bad_input_exits_with_status_2_and_names_its_cause(here, capsys, words, 
         (["train", "ssft", "--mask", "cut.json"], "not valid JSON"),
         (["analyze", "knockout", "--mask", "wide.json"], "heads 0 to 3"),
         (["analyze", "evaluate", "--max_new_tokens", 2000], "does not fit the 2048-token context"),
+        (["analyze", "backtrace", "--max_new_tokens", 2000], "does not fit"),
+        (["analyze", "knockout", "--mask", "other.json"], "came from another model"),
+        (["analyze", "features", "--sae", "absent"], "has no cfg.json"),
+        (["steer", "sweep", "--sae", "narrow"], "reads 8 dimensions"),
         (["analyze", "evaluate", "--data", "empty.csv"], "has no rows"),
         (["analyze", "evaluate", "--model", "./absent"], "hf auth login"),
         (["analyze", "evaluate"], "Cannot load the model"),
@@ -134,6 +138,8 @@ def test_bad_input_shows_before_the_weights_are_read(here, capsys, words, messag
     (here / "wide.json").write_text('{"format": 1, "heads": [[0, 4]], "mlps": []}')
     (here / "cut.json").write_text('{"format": 1, "heads": [[0,')
     (here / "empty.csv").touch()
+    tt.Mask((), (0,), tiny.model("gpt2").identity).save("other.json")
+    tiny.sae(here / "narrow", tiny.model(hidden_size=8))
     assert tracetune(*words[:2], "--model", "model", "--data", "questions.jsonl", *words[2:]) == 2
     assert message in capsys.readouterr().err
 

@@ -30,6 +30,7 @@ from .data.loading import load_pairs as load_pairs
 from .data.loading import load_questions as load_questions
 from .data.loading import load_shots as load_shots
 from .data.loading import split_off as split_off
+from .data.prompts import Asking as Asking
 from .data.rows import save_questions as save_questions
 from .data.rows import with_spans as with_spans
 from .engine.branch import Branch as Branch
@@ -42,7 +43,7 @@ from .engine.engine import Engine as Engine
 from .errors import InputError as InputError
 from .evaluation.comparison import compare as compare
 from .evaluation.measures import Measures as Measures
-from .evaluation.measures import accuracies as accuracies
+from .evaluation.measures import measure_model as measure_model
 from .evaluation.measures import rationale_losses as rationale_losses
 from .evaluation.results import Evaluation as Evaluation
 from .evaluation.results import load_evaluations as load_evaluations
@@ -66,7 +67,6 @@ from .interpret.trace import count_hops as count_hops
 from .interpret.trace import save_traces as save_traces
 from .model.loading import load_model as load_model
 from .model.model import Model as Model
-from .model.preflight import preflight as preflight
 from .report import cycle_figures as cycle_figures
 from .report import figures as figures
 from .report.page import print_table as print_table
@@ -76,6 +76,7 @@ from .report.run import open_run as open_run
 from .sae.corpus import check_sources as check_sources
 from .sae.dictionary import Dictionary as Dictionary
 from .sae.dictionary import load_sae as load_sae
+from .sae.dictionary import read_sae as read_sae
 from .sae.features import read_features as read_features
 from .sae.settings import SaeRecipe as SaeRecipe
 from .sae.sites import site_named as site_named

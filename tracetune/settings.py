@@ -10,7 +10,7 @@ from tracetune.errors import InputError
 if TYPE_CHECKING:
     from tracetune.data.example import Questions
     from tracetune.interpret.cases import Cases
-    from tracetune.model.model import Model
+    from tracetune.model.model import Input, Model
 
 Effect = Literal["path", "direct", "total"]
 Metric = Literal["topk", "logit-diff", "prob"]
@@ -76,8 +76,10 @@ class ModelSettings(RunSettings):
     dtype: Precision = "auto"
     """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
 
-    def load_model(self) -> "Model":
-        return tt.load_model(self.model, self.adapter, device=self.device, dtype=self.dtype)
+    def load_model(self, *inputs: "Input | None") -> "Model":
+        return tt.load_model(
+            self.model, self.adapter, device=self.device, dtype=self.dtype, inputs=inputs
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,11 +101,10 @@ class DataSettings(ModelSettings):
     max_new_tokens: Annotated[int, POSITIVE] = MAX_NEW_TOKENS
     """The longest reply."""
 
-    def load_model(self, *sets: "Questions", mask: "tt.Mask | None" = None) -> "Model":
-        tt.preflight(self.model, sets, self.max_new_tokens, mask)
-        model = super().load_model()
-        model.require_same(mask.model if mask else None, "The mask")
-        return model
+    def load_model(self, *inputs: "Questions | Input | None") -> "Model":
+        reply = self.max_new_tokens
+        asked = (tt.Asking(i, reply) if isinstance(i, tt.Questions) else i for i in inputs)
+        return super().load_model(*asked)
 
     def load_questions(self, split: Split, rationales: str | None = None) -> "Questions":
         return tt.load_questions(
@@ -142,17 +143,18 @@ class CaseSettings(QuestionSettings):
     """The folder of an earlier analysis of this data, whose cases to use again."""
 
     def load_model_and_cases(
-        self, run: "tt.Run", counterfactual: bool = True, mask: "tt.Mask | None" = None
+        self, run: "tt.Run", *inputs: "Input | None", counterfactual: bool = True
     ) -> tuple["Model", "Cases"]:
         """The data is read first, so that a mistake in it shows before any weights load."""
         if self.cases:
-            cases, model = tt.Cases.load(self.cases), self.load_model(mask=mask)
+            cases = tt.Cases.load(self.cases)
+            model = self.load_model(cases, *inputs)
         elif tt.holds_pairs(self.data):
-            pairs, model = tt.load_pairs(self.data, self.limit), self.load_model(mask=mask)
+            pairs, model = tt.load_pairs(self.data, self.limit), self.load_model(*inputs)
             cases = tt.pair_cases(model, pairs, self.data)
         else:
             questions = self.load_marked_questions()
-            model = self.load_model(questions, mask=mask)
+            model = self.load_model(questions, *inputs)
             run.note(*questions.notes)
             cases = tt.question_cases(
                 model,
@@ -161,7 +163,6 @@ class CaseSettings(QuestionSettings):
                 seed=self.seed,
                 counterfactual=counterfactual,
             )
-        model.require_same(cases.model, "These cases")
         run.note(cases.describe())
         run.summary(cases.metrics())
         run.save(cases.save)

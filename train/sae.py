@@ -30,8 +30,7 @@ def main(settings: Settings) -> None:
         if not sites:
             raise tt.InputError("Give a --site, or a --mask that has an MLP.")
         tt.check_sources(settings.data)
-        model = settings.load_model()
-        model.require_same(mask.model, "The mask")
+        model = settings.load_model(mask)
         trainer = tt.SaeTrainer(model, settings.data, sites, settings, checkpoints=run.checkpoints)
 
         def measure() -> "pd.DataFrame":

@@ -35,9 +35,12 @@ def main(settings: Settings) -> None:
     with tt.open_run("train ssft", settings) as run:
         questions, held_out = load_data(settings)
         mask = tt.Mask.load(settings.mask) if settings.mask else None
-        tt.preflight(settings.model, [questions], mask=mask)
         model = tt.load_model(
-            settings.model, device=settings.device, dtype=settings.dtype, for_training=True
+            settings.model,
+            device=settings.device,
+            dtype=settings.dtype,
+            for_training=True,
+            inputs=[tt.Asking(questions), mask],
         )
         trainer = tt.Trainer(
             model,

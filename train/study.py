@@ -88,7 +88,7 @@ def run_trial(trial: Trial) -> None:
         questions = replace(trial, limit=trial.train_limit).load_questions("train")
         taught, validation = tt.split_off(questions, trial.validation)
         sets, mask = [trial.load_questions("test"), *trial.load_ood()], tt.Mask.load(trial.mask)
-        model = trial.load_model(*sets, mask=mask)
+        model = trial.load_model(*sets, mask)
         drift = tt.Drift(model, trial.drift_text)
         if trial.arm != "base":
             mask = tt.random_mask(model, mask, trial.seed) if trial.arm == "random" else mask
@@ -97,14 +97,7 @@ def run_trial(trial: Trial) -> None:
             for metrics in trainer.steps():
                 run.log(metrics)
 
-        with model.measuring():
-            values = {
-                **tt.accuracies(model, sets, trial.max_new_tokens),
-                "loss": tt.rationale_losses(model, sets[0]),
-                "validation loss": tt.rationale_losses(model, validation),
-                "drift": {"plain text": [drift.measure()]},
-            }
-        measures = tt.Measures(model.tuned_parameters, values)
+        measures = tt.measure_model(model, sets, validation, drift, trial.max_new_tokens)
         run.save(measures.save)
         run.summary(measures.means())
 

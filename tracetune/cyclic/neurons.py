@@ -36,7 +36,7 @@ def study_neurons(
 ) -> NeuronStudy:
     """Ablations are at the last token, on all of the prompts, answered correctly or not."""
     model, layer, task = problems.engine.model, subspaces.layer, problems.task.name
-    model.require_same(subspaces.model, "These subspaces")
+    subspaces.require_fit(model)
     neurons, basis = Neurons(model, layer), subspaces.output(task)
     scores = (neurons.directions().cpu() @ basis).norm(dim=1)
     by_chance = (basis.shape[1] / len(basis)) ** 0.5

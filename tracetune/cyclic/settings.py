@@ -1,11 +1,14 @@
 """Settings that the commands on cyclic tasks share."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import tracetune as tt
 from tracetune.errors import InputError
 from tracetune.settings import PATH, POSITIVE, ModelSettings, Seeded
+
+if TYPE_CHECKING:
+    from tracetune.model.model import Input
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +41,8 @@ class TaskSettings(CycleOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class CycleSettings(TaskSettings, ModelSettings):
-    def load_problems(self, run: "tt.Run") -> list["tt.Problems"]:
-        tasks, model = self.load_tasks(), self.load_model()
+    def load_problems(self, run: "tt.Run", *inputs: "Input") -> list["tt.Problems"]:
+        tasks, model = self.load_tasks(), self.load_model(*inputs)
         posed = [tt.pose_for_study(model, task, self) for task in tasks]
         run.note(" ".join(problems.describe() for problems in posed))
         run.summary({f"accuracy/{p.task.name}": len(p.correct) / len(p.all) for p in posed})

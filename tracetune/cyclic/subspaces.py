@@ -10,7 +10,7 @@ import torch
 from tracetune.cyclic.das import Basis, Streams, random_basis
 from tracetune.cyclic.problems import Problems
 from tracetune.errors import InputError
-from tracetune.model.model import Identity
+from tracetune.model.model import Identity, Model
 from tracetune.stored import read_stored, write_stored
 
 _NEGLIGIBLE = 1e-3
@@ -29,6 +29,9 @@ class Subspaces:
                 f"These subspaces are for {', '.join(self.bases)}. Run `analyze das` on {task}."
             )
         return self.bases[task]["output", "mlp"]
+
+    def require_fit(self, model: Model) -> None:
+        model.require_same(self.model, "These subspaces")
 
     def save(self, folder: Path) -> None:
         bases = [

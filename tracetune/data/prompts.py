@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracetune.data.answers import is_complete, own_part, worked_reply
-from tracetune.data.example import Example
+from tracetune.data.example import Example, Questions
 from tracetune.model.model import Model
 from tracetune.model.tokens import Passage, Tokens, decode, shared_length
 
@@ -28,6 +28,17 @@ def conversation(shots: Sequence[Example], example: Example) -> list[dict[str, s
         messages.append({"role": "user", "content": ask(shot)})
         messages.append({"role": "assistant", "content": worked_reply(shot)})
     return [*messages, {"role": "user", "content": ask(example)}]
+
+
+class Asking(NamedTuple):
+    """Questions that a model is to be asked, and the most tokens in its reply."""
+
+    questions: Questions
+    reply: int = 0
+
+    def require_fit(self, model: Model) -> None:
+        longest = max(self.questions.examples, key=lambda example: len(ask(example)))
+        model.require_room(len(Prompter(model, self.questions.shots).encode(longest)) + self.reply)
 
 
 class Prompter:

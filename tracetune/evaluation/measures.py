@@ -14,6 +14,7 @@ from tracetune.evaluation.scoring import evaluate
 from tracetune.model.model import Model
 from tracetune.settings import MAX_NEW_TOKENS, Scoring
 from tracetune.stored import read_stored, write_stored
+from tracetune.tuning.monitor import Drift
 
 Values = dict[str, list[float]]
 """For each set, a value for each question. The first set is in domain."""
@@ -53,16 +54,31 @@ def rationale_losses(model: Model, questions: Questions) -> Values:
 
 
 def accuracies(
-    model: Model, sets: Sequence[Questions], max_new_tokens: int = MAX_NEW_TOKENS
-) -> dict[str, Values]:
-    """By likelihood too, if every question has options."""
-    ways: list[Scoring] = ["generate"]
-    if all(example.options for questions in sets for example in questions.examples):
-        ways.append("likelihood")
-    found = {
-        way: evaluate(model, *sets, max_new_tokens=max_new_tokens, scoring=way) for way in ways
-    }
-    return {
-        way: {name: [float(r.correct) for r in records] for name, records in each.sets.items()}
-        for way, each in found.items()
-    }
+    model: Model,
+    sets: Sequence[Questions],
+    scoring: Scoring = "generate",
+    max_new_tokens: int = MAX_NEW_TOKENS,
+) -> Values:
+    found = evaluate(model, *sets, max_new_tokens=max_new_tokens, scoring=scoring)
+    return {name: [float(r.correct) for r in records] for name, records in found.sets.items()}
+
+
+def measure_model(
+    model: Model,
+    sets: Sequence[Questions],
+    validation: Questions,
+    drift: Drift,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+) -> Measures:
+    """The first set is in domain. Likelihood accuracy needs every question to have options."""
+    with model.measuring():
+        values = {"generate": accuracies(model, sets, "generate", max_new_tokens)}
+        if all(example.options for questions in sets for example in questions.examples):
+            values["likelihood"] = accuracies(model, sets, "likelihood")
+        values |= {
+            "loss": rationale_losses(model, sets[0]),
+            "validation accuracy": accuracies(model, [validation], "generate", max_new_tokens),
+            "validation loss": rationale_losses(model, validation),
+            "drift": {"plain text": [drift.measure()]},
+        }
+    return Measures(model.tuned_parameters, values)

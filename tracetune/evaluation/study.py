@@ -14,7 +14,8 @@ from tracetune.evaluation.intervals import change_over_seeds, proportion
 from tracetune.evaluation.measures import Measures
 from tracetune.report.notebook import Pictured
 
-_ACCURACIES = ("generate", "likelihood")
+_TESTS = ("generate", "likelihood")
+_ACCURACIES = (*_TESTS, "validation accuracy")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Study(Pictured):
         return wide.rename_axis(columns=None).reset_index()
 
     def figure(self) -> go.Figure:
-        return tt.figures.gains(self.table[self.table.measure.isin(_ACCURACIES)])
+        return tt.figures.gains(self.table[self.table.measure.isin(_TESTS)])
 
     def metrics(self) -> dict[str, float]:
         rows = self.table.itertuples()
@@ -54,7 +55,7 @@ def summarise(
     for method, runs in {"base": [base], **methods}.items():
         for measure, before in base.values.items():
             inside, *outside = before
-            domains = {"ID": [inside], "OOD": outside} if measure in _ACCURACIES else {"": [inside]}
+            domains = {"ID": [inside], "OOD": outside} if measure in _TESTS else {"": [inside]}
             for domain, names in domains.items():
                 if not names:
                     continue

@@ -88,6 +88,9 @@ class Cases:
         share = counts / (len(self) + sum(self.unusable.values()))
         return pd.DataFrame({"position": counts.index, "found": counts.array, "share": share.array})
 
+    def require_fit(self, model: Model) -> None:
+        model.require_same(self.model, "These cases")
+
     def require_counterfactuals(self) -> None:
         if not all(case.counterfactual for case in self.cases):
             raise InputError("These cases have no counterfactuals. Take them from `analyze heads`.")

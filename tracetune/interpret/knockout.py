@@ -71,8 +71,7 @@ def knock_out(
     A part's output becomes zero, its mean over the cases, or its output on the counterfactual.
     Each random set is as large, and is drawn from the parts that are not being tested.
     """
-    model.require_same(mask.model, "The mask")
-    mask.check(model.anatomy)
+    mask.require_fit(model)
     cases, draw, layers = unseen(cases, mask), random.Random(seed), range(model.anatomy.layers)
     traced: dict[str, list[Part]] = {
         "heads": [(Site("z", layer), head) for layer, head in mask.heads[:heads]],

@@ -116,7 +116,7 @@ def lens_curves(
 ) -> Curves:
     """Project each component through the model's own final norm, unembedding and soft-cap."""
     if isinstance(cases, Cases):
-        model.require_same(cases.model, "These cases")
+        cases.require_fit(model)
         cases = cases.cases
 
     @torch.no_grad()

@@ -74,7 +74,7 @@ def measure_cases(
     layer: int | None = None,
 ) -> Float[np.ndarray, "case 1+variant"]:
     """`measure_variants`, over all processes."""
-    model.require_same(cases.model, "These cases")
+    cases.require_fit(model)
 
     def work(share: Sequence[Case]) -> list[list[float]]:
         def measure(indexes: list[int]) -> Iterator[tuple[int, list[float]]]:

@@ -1,5 +1,6 @@
 """Loading a causal language model by Hub id or folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ from transformers.utils.logging import disable_progress_bar
 from tracetune import ranks
 from tracetune.engine.check import check_model
 from tracetune.errors import InputError
-from tracetune.model.model import Model
+from tracetune.model.model import Input, Model
 from tracetune.settings import Precision
 from tracetune.tuning.adapter import apply_adapter, read_record
 from tracetune.tuning.backends import make_accelerator, uses_deepspeed
@@ -48,16 +49,22 @@ def load_model(
     device: str = "auto",
     dtype: Precision = "auto",
     for_training: bool = False,
+    inputs: Sequence[Input | None] = (),
 ) -> Model:
     """Load a model, with a PEFT adapter if given, and check that the engine reproduces it.
 
     By default it goes to this process's GPU in bfloat16, or else to the CPU in float32. A
-    model `for_training` loads sharded if the process was launched with ZeRO-3.
+    model `for_training` loads sharded if the process was launched with ZeRO-3. The `inputs`
+    must fit it, which is checked before its weights load as far as that can be.
     """
     if adapter is not None:
         read_record(Path(adapter))
     config, place = load_config(name), choose_device(device)
-    precision = choose_dtype(dtype, place)
+    precision, tokenizer = choose_dtype(dtype, place), load_tokenizer(name)
+    if given := [each for each in inputs if each is not None]:
+        skeleton = Model.of(load_skeleton(name), tokenizer)
+        for each in given:
+            each.require_fit(skeleton)
     # transformers shards whatever it loads while an Accelerator's ZeRO-3 config is set.
     unset_hf_deepspeed_config()
     if for_training and uses_deepspeed():
@@ -66,7 +73,6 @@ def load_model(
     # Of the stock implementations only the eager one applies an attention soft-cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     disable_progress_bar()
-    tokenizer = load_tokenizer(name)
     try:
         network, loaded = AutoModelForCausalLM.from_pretrained(
             str(name),
@@ -86,6 +92,8 @@ def load_model(
             "would be left random. Name a complete causal language model."
         )
     model = Model.of(network.requires_grad_(False), tokenizer)
+    for each in given:
+        each.require_fit(model)
     if not sharded:
         check_model(model)
     if adapter is not None:

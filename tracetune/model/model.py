@@ -2,7 +2,8 @@
 
 import hashlib
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from jaxtyping import Float, Int
@@ -24,10 +25,22 @@ class Identity:
     layers: int
     heads: int
     weights: str
-    """A digest of a sample of the weights, the same in float32 and bfloat16."""
+    """A digest of a sample of the weights, the same in float32 and bfloat16, or "" for none."""
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.family}, {self.layers} × {self.heads} heads, {self.weights})"
+        about = self.family, f"{self.layers} × {self.heads} heads", self.weights
+        return f"{self.name} ({', '.join(filter(None, about))})"
+
+    def may_be(self, other: "Identity") -> bool:
+        """Until its weights load, a model is known by its shape alone."""
+        return self == (other if self.weights else replace(other, weights=""))
+
+
+class Input(Protocol):
+    """Something to be used with a model, such as a mask, an SAE or questions."""
+
+    def require_fit(self, model: "Model") -> None:
+        """Raise InputError if it cannot be. The model may have no weights yet."""
 
 
 @dataclass(eq=False)
@@ -47,7 +60,7 @@ class Model:
             anatomy.family,
             anatomy.layers,
             anatomy.heads,
-            _digest(network, anatomy),
+            "" if network.device.type == "meta" else _digest(network, anatomy),
         )
         return cls(network.eval(), tokenizer, anatomy, identity)
 
@@ -64,7 +77,7 @@ class Model:
         return ranks.in_step() if is_sharded(self.network) else nullcontext()
 
     def require_same(self, other: Identity | None, what: str) -> None:
-        if other is not None and other != self.identity:
+        if other is not None and not self.identity.may_be(other):
             raise InputError(
                 f"{what} came from another model, {other}, and this is {self.identity}. "
                 "Use that model, or run the earlier step again on this one."

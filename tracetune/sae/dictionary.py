@@ -14,6 +14,7 @@ from torch import Tensor
 from tracetune.engine.branch import Edit, Site
 from tracetune.engine.layout import check_site
 from tracetune.errors import InputError
+from tracetune.model.loading import choose_device
 from tracetune.model.model import Identity, Model
 from tracetune.sae.sites import site_named
 
@@ -30,6 +31,8 @@ class Dictionary:
 
     sae: "SAE"
     site: Site
+    name: str = "The SAE"
+    any_model: bool = False
 
     def __len__(self) -> int:
         return self.sae.cfg.d_sae
@@ -52,6 +55,25 @@ class Dictionary:
         """Set a feature, and keep the rest of the activation, the SAE's error included."""
         self.require(feature)
         return Edit(self.site, torch.tensor([feature, value]).double(), position, None, self._set)
+
+    def require_fit(self, model: Model) -> None:
+        about = self.sae.cfg.metadata
+        check_site(model, self.site)
+        if self.sae.cfg.d_in != model.anatomy.width:
+            raise InputError(
+                f"{self.name} reads {self.sae.cfg.d_in} dimensions, and {model.identity.name} has "
+                f"{model.anatomy.width}. Use the model that it was trained on."
+            )
+        same = (
+            model.identity.may_be(Identity(**about[IDENTITY]))
+            if about[IDENTITY]
+            else _short(str(about.model_name)) == _short(model.identity.name)
+        )
+        if not same and not self.any_model:
+            raise InputError(
+                f"{self.name} was trained on another model, {about.model_name}, and this is "
+                f"{model.identity.name}. If this is a copy or a tuning of it, pass --sae_any_model."
+            )
 
     def require(self, feature: int) -> None:
         if not 0 <= feature < len(self):
@@ -80,7 +102,14 @@ def load_sae(name: str | Path, model: Model, any_model: bool = False) -> Diction
 
     One that names another model is refused, unless `any_model`.
     """
-    sae = _read(str(name), str(model.device))
+    sae = read_sae(name, str(model.device), any_model)
+    sae.require_fit(model)
+    return sae
+
+
+def read_sae(name: str | Path, device: str = "auto", any_model: bool = False) -> Dictionary:
+    """`load_sae`, for a model that is yet to load."""
+    sae = _read(str(name), str(choose_device(device)))
     about = sae.cfg.metadata
     if about.hook_name_out or about.hook_head_index is not None:
         raise InputError(f"{name} is a transcoder or is for one head. Give an SAE of a whole site.")
@@ -89,23 +118,7 @@ def load_sae(name: str | Path, model: Model, any_model: bool = False) -> Diction
             f"{name} expects rescaled activations, and does not say by how much. "
             "Fold the scale into its weights with sae-lens, and save it again."
         )
-    check_site(model, site := site_named(str(about.hook_name)))
-    if sae.cfg.d_in != model.anatomy.width:
-        raise InputError(
-            f"{name} reads {sae.cfg.d_in} dimensions, and {model.identity.name} has "
-            f"{model.anatomy.width}. Use the model that it was trained on."
-        )
-    same = (
-        Identity(**about[IDENTITY]) == model.identity
-        if about[IDENTITY]
-        else _short(str(about.model_name)) == _short(model.identity.name)
-    )
-    if not same and not any_model:
-        raise InputError(
-            f"{name} was trained on another model, {about.model_name}, and this is "
-            f"{model.identity.name}. If this is a copy or a tuning of it, pass --sae_any_model."
-        )
-    return Dictionary(sae, site)
+    return Dictionary(sae, site_named(str(about.hook_name)), str(name), any_model)
 
 
 def _read(name: str, device: str) -> "SAE":

@@ -53,7 +53,7 @@ def read_features(
     Without a `concept`, it is each case's own prediction, weighted by the feature's activation.
     Top-activating examples are found in so many `tokens` of the `text` files, or else in the cases.
     """
-    model.require_same(cases.model, "These cases")
+    cases.require_fit(model)
     predictions = [found for case in cases.cases if (found := case.at(position))]
     if not predictions:
         raise InputError(f"No example has the position '{position}'. Choose another --position.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import INCIDENTAL, PATH, POSITIVE, Checked, Schedule
+from tracetune.settings import INCIDENTAL, PATH, POSITIVE, ModelSettings, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +40,11 @@ class SaeRecipe(Schedule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SaeSettings(Checked):
+class SaeSettings(ModelSettings):
     sae: Annotated[str, PATH]
     """An SAE's folder, or a published one as sae-lens's RELEASE:ID."""
     sae_any_model: bool = False
     """Use it although it names another model, such as the base of this one."""
 
-    def load_sae(self, model: "tt.Model") -> "tt.Dictionary":
-        return tt.load_sae(self.sae, model, self.sae_any_model)
+    def read_sae(self) -> "tt.Dictionary":
+        return tt.read_sae(self.sae, self.device, self.sae_any_model)

@@ -8,7 +8,6 @@ from tracetune.data.example import Example
 from tracetune.data.prompts import Prompter
 from tracetune.engine.decoding import generate
 from tracetune.engine.engine import Engine
-from tracetune.errors import InputError
 from tracetune.evaluation.answering import replies
 from tracetune.interpret.objects import find_object
 from tracetune.model.tokens import Tokens, shared_length
@@ -83,9 +82,7 @@ def replies_under(
     max_new_tokens: int,
 ) -> list[str]:
     """To steer at the object, the model first answers unsteered, to show where that is."""
-    engine.model.require_same(steering.model, "The steering vector")
-    if steering.direction.shape != (engine.model.anatomy.width,):
-        raise InputError("The steering vector is not as wide as this model. Use its own model.")
+    steering.require_fit(engine.model)
     made = (
         attempts(engine, prompter, examples, max_new_tokens)
         if steering.where == "object"

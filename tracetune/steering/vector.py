@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tracetune.engine.branch import Edit, Prompt, Site
-from tracetune.model.model import Identity
+from tracetune.errors import InputError
+from tracetune.model.model import Identity, Model
 from tracetune.model.tokens import Tokens
 from tracetune.steering.settings import Where
 from tracetune.stored import read_stored, write_stored
@@ -30,6 +31,11 @@ class Steering:
     where: Where = "object"
     model: Identity | None = None
     name: str = ""
+
+    def require_fit(self, model: Model) -> None:
+        model.require_same(self.model, "The steering vector")
+        if self.direction.shape != (model.anatomy.width,):
+            raise InputError("The steering vector is not as wide as this model. Use its own model.")
 
     def prompt(self, tokens: Tokens, question: int = 0) -> Prompt:
         """For `object` the tokens end at it. The prompt is steered from the `question` on."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracetune.errors import InputError
 from tracetune.model.anatomy import Anatomy
-from tracetune.model.model import Identity
+from tracetune.model.model import Identity, Model
 from tracetune.stored import read_stored, write_stored
 
 Head = tuple[int, int]
@@ -29,6 +29,10 @@ class Mask:
     def __str__(self) -> str:
         mlps = ", ".join(map(str, self.mlps))
         return f"heads {name_heads(self.heads) or 'none'} and MLP {mlps or 'none'}"
+
+    def require_fit(self, model: Model) -> None:
+        model.require_same(self.model, "The mask")
+        self.check(model.anatomy)
 
     def check(self, anatomy: Anatomy) -> None:
         for layer in (*(layer for layer, _ in self.heads), *self.mlps):
