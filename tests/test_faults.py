@@ -1,8 +1,11 @@
 """A full disk, Ctrl-C, W&B failing and memory running out lose no finished work."""
 
 import errno
+import gc
 import os
 import signal
+import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,10 @@ from torch.testing import assert_close
 
 import tracetune as tt
 from tracetune import journal
+from tracetune.data.prompts import Prompter
 from tracetune.errors import Preempted
+from tracetune.evaluation.answering import replies
+from tracetune.model import loading
 
 JOB = ["--model", "model", "--data", "questions.jsonl", "--shots", 1, "--max_new_tokens", 3]
 
@@ -52,6 +58,33 @@ def test_an_interrupted_ranking_or_evaluation_goes_on_where_it_was(here, command
     assert tracetune(*command, "--out", "whole") == 0
     broken, whole = (Path(out, result).read_text() for out in ("broken", "whole"))
     assert [line[:10] for line in broken.split()] == [line[:10] for line in whole.split()]
+
+
+def test_no_answer_is_kept_from_before_training_or_from_an_earlier_draw(here):
+    model, questions = tiny.model(), tt.load_questions("questions.jsonl", shots=0)
+    engine, prompter = tt.Engine(model), Prompter(model)
+    with journal.journal_in(Path("sampled")):
+        ask = partial(replies, engine, prompter, questions.examples, 3)
+        assert ask(lambda logits: logits.argmin(-1)) != ask(lambda logits: logits.argmax(-1))
+    with journal.journal_in(Path("trained")):
+        before = tt.evaluate(model, questions, max_new_tokens=3).records
+        tt.Trainer(model, questions, recipe=tt.Recipe(method="sft", lr=0.1)).train()
+        assert tt.evaluate(model, questions, max_new_tokens=3).records != before
+
+
+def test_each_stages_model_is_freed_before_the_next_one_loads(here, monkeypatch):
+    load, loaded, alive = loading.check_model, [], []
+
+    def check(model):
+        alive.extend(filter(None, (reference() is not None for reference in loaded)))
+        loaded.append(weakref.ref(model.network.get_input_embeddings().weight))
+        load(model)
+
+    monkeypatch.setattr(loading, "check_model", check)
+    gc.disable()
+    status = tracetune("run", *JOB, "--heads.data", "pairs.csv")
+    gc.enable()
+    assert (status, len(loaded), alive) == (0, 6, [])
 
 
 def test_ctrl_c_in_training_saves_a_checkpoint(tmp_path):

@@ -215,6 +215,11 @@ def test_a_buffer_serves_each_of_its_tokens_once_a_pass_and_runs_no_later_block(
     assert_close(first.sort(0).values, batches._buffers[0].flatten(0, 1).sort(0).values)
 
 
+@pytest.mark.parametrize("name", ["Animals", "weekdays"])
+def test_a_named_sets_training_questions_are_text(name):
+    assert next(read_lines([name])).startswith("Q: ")
+
+
 def test_text_reads_the_same_from_a_file_a_folder_and_a_table(tmp_path):
     (tmp_path / "texts").mkdir()
     (tmp_path / "texts" / "a.txt").write_bytes("\ufeffCafé one\r\n\r\ntwo\r\n".encode())

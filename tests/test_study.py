@@ -69,6 +69,26 @@ def test_the_interval_over_seeds_covers_the_truth_and_is_students_for_one_questi
     assert isnan(change_over_seeds([np.ones((1, 5))]).low)
 
 
+def test_ssfts_lead_is_paired_by_seed_so_what_the_seeds_share_cancels():
+    def runs(*losses):
+        return [tt.Measures(1, {"loss": {"own": [loss]}}) for loss in losses]
+
+    ssft, control = [1.0, 2.0, 3.0], [1.1, 2.2, 3.1]
+    study = tt.summarise(runs(4.0)[0], {"ssft": runs(*ssft), "random": runs(*control)}, [])
+    (lead,) = study.leads.itertuples()
+    assert (lead.low, lead.high) == pytest.approx(
+        stats.ttest_rel(ssft, control).confidence_interval()
+    )
+    assert study.wide_leads().values.tolist() == [["random", "-0.133 [-0.277, +0.010]"]]
+
+
+def test_the_plot_draws_each_end_of_an_interval_that_is_cut_off():
+    rows = [("ID", 0.9, 0.5, 1.0), ("OOD", 0.0, -0.1, 0.1)]
+    table = pd.DataFrame(rows, columns=["domain", "change", "low", "high"])
+    (point,) = tt.figures.gains(table.assign(method="sft", measure="generate")).data
+    assert (*point.error_y.arrayminus, *point.error_y.array) == pytest.approx((40, 10))
+
+
 def test_a_study_tries_each_rate_then_each_seed_in_one_group_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.save("model")

@@ -72,6 +72,7 @@ from .report import figures as figures
 from .report.page import print_table as print_table
 from .report.page import stacked as stacked
 from .report.run import Run as Run
+from .report.run import as_parts as as_parts
 from .report.run import open_run as open_run
 from .sae.corpus import check_sources as check_sources
 from .sae.dictionary import Dictionary as Dictionary

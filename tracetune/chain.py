@@ -21,7 +21,7 @@ from tracetune.config import Config, load_config, merge, reference, stage_settin
 from tracetune.errors import InputError, UpToDate
 from tracetune.progress import say
 from tracetune.report.page import load_sections, show, write_page
-from tracetune.report.run import superseding
+from tracetune.report.run import as_parts
 
 
 def run_chain(*configs: str | Path, **changes: Any) -> Path:
@@ -45,8 +45,7 @@ def run_chain(*configs: str | Path, **changes: Any) -> Path:
         for name, module in scripts.items()
     }
 
-    token = superseding.set(True)
-    try:
+    with as_parts():
         for number, (name, command) in enumerate(commands.items(), 1):
             say(f"[{number}/{len(commands)}] {name}: {command}")
             try:
@@ -55,8 +54,6 @@ def run_chain(*configs: str | Path, **changes: Any) -> Path:
                 say("Up to date.")
                 if number == len(commands):
                     show(load_sections(Path(settings[name].out)))
-    finally:
-        superseding.reset(token)
 
     report = Path(chain["out"], "report.html")
     about = [str(chain[key]) for key in ("model", "data") if key in chain]

@@ -16,12 +16,17 @@ _folder: ContextVar[Path | None] = ContextVar("journal", default=None)
 
 @contextmanager
 def journal_in(folder: Path | None) -> Iterator[None]:
-    """The folder must be that of one run's inputs, and the model must not change within this."""
+    """The folder must be that of one run's inputs."""
     token = _folder.set(folder)
     try:
         yield
     finally:
         _folder.reset(token)
+
+
+def close_journal() -> None:
+    """For the rest of the run, the same work may give another result."""
+    _folder.set(None)
 
 
 def journaled(

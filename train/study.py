@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import tracetune as tt
 from tracetune.errors import UpToDate
+from tracetune.progress import say
 from tracetune.settings import DEFAULT_RATES, PATH, POSITIVE, DataSettings, Method, Recipe
 
 Arm = Literal["sft", "lora", "ssft", "random"]
@@ -54,7 +55,7 @@ def main(settings: Settings) -> None:
             name = arm if arm == "base" else f"{arm}-lr{lr:g}-seed{seed}"
             out = str(run.out / "trials" / name)
             trial = replace(shared, arm=arm, method=method, lr=lr, seed=seed, out=out)
-            with suppress(UpToDate):
+            with tt.as_parts(), suppress(UpToDate):
                 run_trial(trial)
             return tt.Measures.load(out)
 
@@ -78,13 +79,17 @@ def main(settings: Settings) -> None:
         )
         run.table("overview", study.wide(), title)
         run.table("study", study.table)
+        if len(study.leads):
+            run.table("overview_leads", study.wide_leads(), "SSFT minus each other method")
+            run.table("leads", study.leads)
         run.figure("gains", study.figure())
         run.summary(study.metrics())
 
 
 def run_trial(trial: Trial) -> None:
     """A run of its own, so that a study that is started again skips it, or resumes it."""
-    with tt.open_run("train study", trial, supersede=True) as run:
+    with tt.open_run("train study", trial) as run:
+        say(f"Trial {run.out.name}")
         questions = replace(trial, limit=trial.train_limit).load_questions("train")
         taught, validation = tt.split_off(questions, trial.validation)
         sets, mask = [trial.load_questions("test"), *trial.load_ood()], tt.Mask.load(trial.mask)

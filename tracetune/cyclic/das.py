@@ -81,14 +81,16 @@ def learn_bases(
     pairs: Sequence[Pair],
     options: SearchOptions,
 ) -> list[Basis]:
-    """All in the same passes. Only the last token runs, and only from the edited block on."""
+    """All in the same passes. For answers of one token only the last runs, from the edit on."""
     model, draw = problems.engine.model, torch.Generator().manual_seed(options.seed)
     taught = list(dict.fromkeys(problem for pair in pairs for problem in pair))
     axes = {after: _leading_axes(streams.at(after, taught)) for after in streams.rows}
     weights = [_start(*axes[s.after], s.rank, draw).requires_grad_() for s in searches]
     optimizer = torch.optim.Adam(weights, options.lr)
     depth = min(streams.site(search.after).depth for search in searches)
-    paused = Paused(problems.engine, [problem.tokens for problem in taught], depth)
+    short = all(len(answer) == 1 for answer in problems.answers.values())
+    texts = [problem.tokens for problem in taught]
+    paused = Paused(problems.engine, texts if short else [], depth)
 
     shuffle, size = random.Random(options.seed), options.batch_size
     epochs = [shuffle.sample(pairs, len(pairs)) for _ in range(options.epochs)]

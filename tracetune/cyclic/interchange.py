@@ -35,8 +35,7 @@ def expected(task: Task, label: str, base: Problem, source: Problem) -> int:
 
 def depths(model: Model) -> dict[int, Site]:
     """By layer, the stream after it. Layer -1 is the embeddings."""
-    blocks = {layer: Site("resid_post", layer) for layer in range(model.anatomy.layers)}
-    return {-1: Site("resid_pre", 0), **blocks}
+    return {layer: Site.after(layer + 1) for layer in range(-1, model.anatomy.layers)}
 
 
 def interchange(

@@ -1,7 +1,7 @@
 """A task's prompts as tokens, and which answer the model gives to each."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -112,21 +112,23 @@ class Problems:
 
 
 def written(
-    model: Model, task: Task, x: int, offset: int, options: CycleOptions
-) -> tuple[Passage, dict[str, int], str]:
-    """A prompt, where its input and offset end, and what comes between it and its answer."""
-    question, ends = task.ask(x, offset, options.offsets == "words")
+    model: Model, task: Task, pairs: Sequence[tuple[int, int]], options: CycleOptions
+) -> Iterator[tuple[Passage, dict[str, int], str]]:
+    """Each prompt, where its input and offset end, and what comes between it and its answer."""
     chat = options.style == "chat" or (options.style == "auto" and model.tokenizer.chat_template)
     if chat and not model.tokenizer.chat_template:
         raise InputError(f"{model.identity.name} has no chat template. Use --style plain.")
-    if chat:
-        prompter = Prompter(model)
-        text, gap = prompter.render([{"role": "user", "content": question}], True), prompter.gap
-    else:
-        text, gap = (f"Q: {question}\nA:", " ") if task.cyclic else (question, "")
-    start = text.rindex(question.strip()) - question.index(question.strip())
-    passage = Passage.of(model.tokenizer, text, (start, start + len(question)), len(text), not chat)
-    return passage, {name: start + end for name, end in ends.items()}, gap
+    prompter = Prompter(model)
+    for x, offset in pairs:
+        question, ends = task.ask(x, offset, options.offsets == "words")
+        if chat:
+            text, gap = prompter.render([{"role": "user", "content": question}], True), prompter.gap
+        else:
+            text, gap = (f"Q: {question}\nA:", " ") if task.cyclic else (question, "")
+        start = text.rindex(question.strip()) - question.index(question.strip())
+        span = start, start + len(question)
+        passage = Passage.of(model.tokenizer, text, span, len(text), not chat)
+        yield passage, {name: start + end for name, end in ends.items()}, gap
 
 
 def pose(
@@ -140,7 +142,7 @@ def pose(
     if pairs is None:
         pairs = task.pairs()
         pairs = sorted(random.Random(options.seed).sample(pairs, min(options.limit, len(pairs))))
-    texts = [written(model, task, *pair, options) for pair in pairs]
+    texts = list(written(model, task, pairs, options))
 
     def answer_tokens(text: tuple[Passage, dict[str, int], str], total: int) -> Tokens:
         passage, _, gap = text

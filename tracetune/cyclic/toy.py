@@ -59,11 +59,14 @@ def toy_lessons(
     """Small tasks are repeated, so that each has about as many lessons."""
     lessons, largest = [], max(len(task.pairs()) for task in tasks)
     for task in tasks:
-        for x, offset in task.split(hold_out)[0]:
-            passage, _, gap = written(model, task, x, offset, options)
-            tokens = model.tokenizer(passage.text + gap + task.answer(x + offset)).input_ids
+        pairs = task.split(hold_out)[0]
+        repeats = round(largest / len(task.pairs()))
+        for pair, (passage, _, gap) in zip(
+            pairs, written(model, task, pairs, options), strict=True
+        ):
+            tokens = model.tokenizer(passage.text + gap + task.answer(sum(pair))).input_ids
             lesson = Lesson((*tokens, model.tokenizer.eos_token_id), len(passage.tokens))
-            lessons += [lesson] * round(largest / len(task.pairs()))
+            lessons += [lesson] * repeats
     return lessons
 
 

@@ -56,6 +56,15 @@ def parse_answer(example: Example, reply: str) -> Answer | None:
     return Answer(value, 0) if value else None
 
 
+def stated(example: Example, reply: str) -> str | None:
+    answer = parse_answer(example, reply)
+    return answer.value if answer else None
+
+
+def is_right(example: Example, reply: str) -> bool:
+    return is_correct(example, stated(example, reply))
+
+
 def is_complete(example: Example, reply: str) -> bool:
     """Whether further text could not change the parsed answer."""
     if _NEXT_QUESTION.search(reply):

@@ -28,6 +28,8 @@ from tracetune.settings import Split
 
 Item = TypeVar("Item")
 
+NAMED_SETS = (*BENCHMARKS, *builtin.TOPICS, *tasks.NAMES)
+
 
 def load_questions(
     data: str | Path,
@@ -129,7 +131,7 @@ def _read(data: str | Path, split: Split) -> tuple[str, list[Example]]:
         return name, _convert(hub_rows(BENCHMARKS[name], split), BENCHMARKS[name].example)
     raise InputError(
         f"'{data}' is not a file, nor a folder with a benchmark's train and dev files, "
-        f"nor one of: {', '.join([*BENCHMARKS, *builtin.TOPICS, *tasks.NAMES])}."
+        f"nor one of: {', '.join(NAMED_SETS)}."
     )
 
 

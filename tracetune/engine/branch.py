@@ -26,6 +26,11 @@ class Site(NamedTuple):
     kind: SiteKind
     layer: int
 
+    @classmethod
+    def after(cls, blocks: int) -> "Site":
+        """The residual stream once so many blocks have run."""
+        return cls("resid_post", blocks - 1) if blocks else cls("resid_pre", 0)
+
     @property
     def depth(self) -> int:
         """How many blocks run in full before this site."""

@@ -28,13 +28,13 @@ class Paused:
         for text in waiting:
             everything.add(text, 0)
         self._pool = Pool({}, len(everything.tokens) + len(waiting))
-        entry = Site("resid_post", depth - 1) if depth else Site("resid_pre", 0)
+        sites = [Site.after(depth), engine.final]
         while waiting:
             layout, fed = Layout(engine.model, tree), []
             while waiting and layout.size < engine.rows:
                 fed.append(waiting.popleft())
                 layout.add(Branch(fed[-1]))
-            streams, _ = Pass(engine.model, layout.plan(), self._pool, [entry, engine.final]).run()
+            streams, _ = Pass(engine.model, layout.plan(), self._pool, sites).run()
             for text, rows, stream in zip(fed, layout.finish(), streams, strict=True):
                 self._held[text] = rows.own, stream
 

@@ -6,7 +6,7 @@ from tracetune.data.example import Example
 from tracetune.data.prompts import Prompter
 from tracetune.engine.decoding import Choose, generate, greedy
 from tracetune.engine.engine import Engine
-from tracetune.journal import journaled
+from tracetune.journal import close_journal, journaled
 
 
 def replies(
@@ -29,4 +29,6 @@ def replies(
         )
         return ((at, prompter.reply_text(reply)) for at, reply in ended)
 
+    if choose is not greedy:
+        close_journal()
     return journaled("Answering", list(zip(prompts, examples, strict=True)), answer)

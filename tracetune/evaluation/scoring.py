@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tracetune import ranks
-from tracetune.data.answers import is_correct, parse_answer
+from tracetune.data.answers import is_correct, stated
 from tracetune.data.example import Example, Questions
 from tracetune.data.prompts import Prompter
 from tracetune.engine.engine import Engine
@@ -42,8 +42,7 @@ def evaluate(
         answer = partial(reply, Engine(model), prompter, max_new_tokens=max_new_tokens)
         texts: Sequence[str] = ranks.spread(answer, questions.examples)
         for example, text in zip(questions.examples, texts, strict=True):
-            parsed = parse_answer(example, text)
-            records.append(_record(questions.name, text, example, parsed.value if parsed else None))
+            records.append(_record(questions.name, text, example, stated(example, text)))
     return Evaluation(records, model.identity.name, model.tuned_parameters)
 
 

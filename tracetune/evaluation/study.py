@@ -1,8 +1,9 @@
-"""Methods side by side over seeds, each as its change from the base model."""
+"""Methods side by side over seeds: each against the base model, and SSFT against each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,21 +23,20 @@ _ACCURACIES = (*_TESTS, "validation accuracy")
 class Study(Pictured):
     table: pd.DataFrame
     """A row for each method, measure and domain: its mean, and its change with a 95% interval."""
+    leads: pd.DataFrame
+    """SSFT's difference from each other method, seed by seed. It is empty without SSFT."""
 
     def wide(self) -> pd.DataFrame:
         """Accuracies are in %, and have a star if their interval includes chance."""
 
         def cell(row: pd.Series) -> str:
-            scale, digits = (100, 1) if row.measure in _ACCURACIES else (1, 4)
-            mean, change, low, high = (scale * row[c] for c in ("mean", "change", "low", "high"))
-            text = f"{mean:.{digits}f}{'*' * row.at_chance}"
-            interval = f"[{low:+.{digits}f}, {high:+.{digits}f}]" if low == low else ""
-            return text if row.method == "base" else f"{text}\n{change:+.{digits}f} {interval}"
+            mean = _shown(row, "mean") + "*" * row.at_chance
+            return mean if row.method == "base" else f"{mean}\n{_change(row)}"
 
-        table = self.table.assign(cell=self.table.apply(cell, axis=1))
-        table["column"] = (table.measure + " " + table.domain).str.strip()
-        wide = table.pivot_table("cell", ["method", "parameters"], "column", "first", sort=False)
-        return wide.rename_axis(columns=None).reset_index()
+        return _wide(self.table, self.table.apply(cell, axis=1), ["method", "parameters"])
+
+    def wide_leads(self) -> pd.DataFrame:
+        return _wide(self.leads, self.leads.apply(_change, axis=1), ["against"])
 
     def figure(self) -> go.Figure:
         return tt.figures.gains(self.table[self.table.measure.isin(_TESTS)])
@@ -51,33 +51,55 @@ def summarise(
 ) -> Study:
     """Each method has a run for each seed. The out-of-domain sets weigh equally."""
     chance = {q.name: fmean(1 / (len(e.options) or np.inf) for e in q.examples) for q in sets}
-    rows = []
+
+    def at_chance(measure: str, names: list[str], mean: float) -> bool:
+        if measure not in _ACCURACIES:
+            return False
+        # Every seed answers the same questions, so they count once.
+        count = sum(len(base.values[measure][name]) for name in names)
+        _, low, high = proportion([index < round(mean * count) for index in range(count)])
+        return low <= fmean(chance[name] for name in names) <= high
+
+    table, leads = [], []
     for method, runs in {"base": [base], **methods}.items():
-        for measure, before in base.values.items():
-            inside, *outside = before
-            domains = {"ID": [inside], "OOD": outside} if measure in _TESTS else {"": [inside]}
-            for domain, names in domains.items():
-                if not names:
-                    continue
-                after = [np.array([run.values[measure][name] for run in runs]) for name in names]
-                changes = [values - before[name] for values, name in zip(after, names, strict=True)]
-                mean, at_chance = fmean(values.mean() for values in after), False
-                if measure in _ACCURACIES:
-                    count = sum(values.shape[1] for values in after)
-                    _, low, high = proportion([i < round(mean * count) for i in range(count)])
-                    at_chance = low <= fmean(chance[name] for name in names) <= high
-                about = method, runs[0].parameters, len(runs), measure, domain
-                change = change_over_seeds(changes, measure in _ACCURACIES)
-                rows.append((*about, mean, *change, at_chance))
-    columns = [
-        "method",
-        "parameters",
-        "seeds",
-        "measure",
-        "domain",
-        "mean",
-        "change",
-        "low",
-        "high",
-    ]
-    return Study(pd.DataFrame(rows, columns=[*columns, "at_chance"]))
+        about = {"method": method, "parameters": runs[0].parameters, "seeds": len(runs)}
+        for names, row in _differences(runs, [base]):
+            table.append(about | row | {"at_chance": at_chance(row["measure"], names, row["mean"])})
+        if "ssft" in methods and method not in ("base", "ssft"):
+            leads += [{"against": method} | row for _, row in _differences(methods["ssft"], runs)]
+    return Study(pd.DataFrame(table), pd.DataFrame(leads))
+
+
+def _differences(
+    runs: Sequence[Measures], others: Sequence[Measures]
+) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """For each measure and domain, its sets and its row. `others` has one run, or one a seed."""
+    for measure, (inside, *outside) in others[0].values.items():
+        domains = {"ID": [inside], "OOD": outside} if measure in _TESTS else {"": [inside]}
+        for domain, names in domains.items():
+            if not names:
+                continue
+            after, before = (
+                [np.array([run.values[measure][name] for run in side]) for name in names]
+                for side in (runs, others)
+            )
+            changes = list(map(np.subtract, after, before))
+            change, low, high = change_over_seeds(changes, measure in _ACCURACIES)
+            row = {"measure": measure, "domain": domain, "mean": fmean(map(np.mean, after))}
+            yield names, row | {"change": change, "low": low, "high": high}
+
+
+def _shown(row: pd.Series, column: str, sign: str = "") -> str:
+    scale, digits = (100, 1) if row.measure in _ACCURACIES else (1, 3)
+    return f"{scale * row[column]:{sign}.{digits}f}"
+
+
+def _change(row: pd.Series) -> str:
+    change, low, high = (_shown(row, column, "+") for column in ("change", "low", "high"))
+    return change if pd.isna(row.low) else f"{change} [{low}, {high}]"
+
+
+def _wide(table: pd.DataFrame, cells: pd.Series, index: list[str]) -> pd.DataFrame:
+    long = table.assign(cell=cells, column=(table.measure + " " + table.domain).str.strip())
+    wide = long.pivot_table("cell", index, "column", "first", sort=False)
+    return wide.rename_axis(columns=None).reset_index()

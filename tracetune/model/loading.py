@@ -115,10 +115,9 @@ def load_skeleton(name: str | Path) -> PreTrainedModel:
 def choose_device(device: str) -> torch.device:
     if device == "spread" and ranks.count() > 1:
         raise InputError("--device spread is for one process. Run it without `accelerate launch`.")
-    if device in ("auto", "spread"):
-        return ranks.state().device
+    place = ranks.state().device if device in ("auto", "spread") else device
     try:
-        return torch.empty(0, device=device).device
+        return torch.empty(0, device=place).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"There is no device '{device}' here. Use --device auto.") from error
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import cycle
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -182,24 +182,26 @@ def gains(table: pd.DataFrame) -> go.Figure:
     figure, places = panels(table.query("method != 'base'"), "measure")
     for group, row, column in places:
         for (name, own), colour in zip(group.groupby("method", sort=False), cycle(COLOURS)):
-            points = 100 * own.set_index("domain")[["change", "high"]].reindex(
-                ["OOD", "ID"]
-            ).fillna(0)
-            (x, y), (across, up) = points.change, (points.high - points.change).clip(lower=0)
+            points = 100 * own.set_index("domain")[["change", "low", "high"]].reindex(["OOD", "ID"])
+            (x, y), (across, up) = points.change.fillna(0), (_bars(p) for p in points.itertuples())
             style = {"marker": {"color": f"rgb({colour})", "size": 10}, "showlegend": column == 1}
-            errors = {"error_x_array": [across], "error_y_array": [up]}
             figure.add_scatter(
                 x=[x],
                 y=[y],
                 name=label(name),
                 mode="markers",
-                **errors,
+                error_x=across,
+                error_y=up,
                 **style,
                 row=row,
                 col=column,
             )
     figure.update_xaxes(title="OOD change, in points").update_yaxes(title="ID gain", col=1)
     return styled(figure, "Gain in domain against change out of it, with 95% intervals", 420)
+
+
+def _bars(point: Any) -> dict[str, list[float]]:
+    return {"array": [point.high - point.change], "arrayminus": [point.change - point.low]}
 
 
 def _line_with_band(line: pd.DataFrame, name: str, colour: str, legend: bool) -> list[go.Scatter]:

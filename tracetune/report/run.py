@@ -27,8 +27,7 @@ if TYPE_CHECKING:
     from tracetune.interpret.trace import Trace
     from tracetune.steering.sweep import Sweep
 
-superseding = ContextVar("superseding", default=False)
-"""Whether results of other inputs are set aside, as in a chain, in place of being refused."""
+_nested = ContextVar("nested", default=False)
 
 
 class Run:
@@ -110,14 +109,14 @@ class Run:
 
 
 @contextmanager
-def open_run(command: str, settings: RunSettings, supersede: bool = False) -> Iterator[Run]:
+def open_run(command: str, settings: RunSettings) -> Iterator[Run]:
     """Raises UpToDate if the folder holds the results of these inputs already."""
     folder = RunFolder(command, settings)
     with ExitStack() as stack:
 
         def claim() -> None:
             stack.enter_context(locked(folder.out))
-            folder.claim(supersede or superseding.get())
+            folder.claim(supersede=_nested.get())
 
         def publish() -> None:
             save_sections(folder.draft, run.sections)
@@ -130,15 +129,24 @@ def open_run(command: str, settings: RunSettings, supersede: bool = False) -> It
         ranks.on_main(claim)
         run, succeeded = Run(folder), False
         try:
-            # While a model trains, an answer that it gave earlier is no longer its answer.
-            with journal_in(None if command.startswith("train") else folder.checkpoints):
+            with journal_in(folder.checkpoints):
                 yield run
             ranks.on_main(publish)
             succeeded = True
         finally:
             run.tracker.finish(succeeded)
-    if not superseding.get():
+    if not _nested.get():
         say(f"Wrote {folder.out}")
+
+
+@contextmanager
+def as_parts() -> Iterator[None]:
+    """Runs within this are parts of a larger one, and set aside the results of other inputs."""
+    token = _nested.set(True)
+    try:
+        yield
+    finally:
+        _nested.reset(token)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 
 import numpy as np
@@ -27,6 +28,11 @@ def read_sites(
     """Without each text's first token, whose activations are outsized and say nothing of it."""
     branches = (Branch(tuple(text.tolist()), read=tuple(range(1, len(text)))) for text in texts)
     return engine.run(branches, sites)
+
+
+@lru_cache(1)
+def _order(lanes: int, depth: int, *seed: int) -> Int[np.ndarray, "lane token"]:
+    return np.random.default_rng(seed).permuted(np.tile(np.arange(depth), (lanes, 1)), axis=1)
 
 
 class Batches:
@@ -69,8 +75,7 @@ class Batches:
             self._buffers.clear()
             self._buffers, self._index = self._fill(index, depth, own), index
         turn, column = divmod(within, depth)
-        draw = np.random.default_rng([recipe.seed, index, turn])
-        order = draw.permuted(np.tile(np.arange(depth), (recipe.batch_size, 1)), axis=1)
+        order = _order(recipe.batch_size, depth, recipe.seed, index, turn)
         return [rows[np.arange(lanes), order[own, column]].float() for rows in self._buffers]
 
     def _fill(self, index: int, depth: int, own: slice) -> list[Tensor]:

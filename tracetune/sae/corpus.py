@@ -8,10 +8,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
-from tracetune.data import builtin
 from tracetune.data.answers import worked_reply
-from tracetune.data.benchmarks import BENCHMARKS
-from tracetune.data.loading import load_questions
+from tracetune.data.loading import NAMED_SETS, load_questions
 from tracetune.data.prompts import ask
 from tracetune.errors import InputError
 from tracetune.model.model import Model
@@ -26,7 +24,7 @@ def check_sources(sources: Sequence[str]) -> None:
     if not sources:
         raise InputError("There is no text. Give --data a file, a folder or a Hub data set.")
     for source in sources:
-        if not (Path(source).exists() or _is_question_set(source) or _is_on_hub(source)):
+        if not (Path(source).exists() or source.lower() in NAMED_SETS or _is_on_hub(source)):
             raise InputError(
                 f"'{source}' is not a file, a folder, a question set, or a Hub id as OWNER/NAME. "
                 "Check its spelling."
@@ -64,10 +62,6 @@ def sequences(
             return
 
 
-def _is_question_set(source: str) -> bool:
-    return source.lower() in {*builtin.TOPICS, *BENCHMARKS}
-
-
 def _is_on_hub(source: str) -> bool:
     known = Path(source).suffix.lower() in (".txt", *_TABLES)
     return not known and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source))
@@ -87,7 +81,7 @@ def _lines(source: str) -> Iterator[str]:
                 yield from file
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
-    elif _is_question_set(source):
+    elif source.lower() in NAMED_SETS:
         # Without the chat template, whose special tokens would fill much of each sequence.
         for example in load_questions(source, "train").examples:
             yield f"{ask(example)}\n{worked_reply(example)}"

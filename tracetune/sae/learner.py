@@ -42,6 +42,10 @@ class Learner(nn.Module):
     def dead(self) -> Bool[Tensor, " latent"]:
         return self.idle >= self.recipe.dead_after
 
+    def count_dead(self) -> int:
+        """Over all the shards."""
+        return int(self.shards.sum(self.dead.sum()))
+
     def forward(self, activations: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
         """The reconstruction of raw activations."""
         rows = activations.to(self.scale) * self.scale
@@ -71,7 +75,7 @@ class Learner(nn.Module):
             "loss": error + aux,
             "aux_loss": aux,
             "explained_variance": 1 - error / float(variance * self.scale**2 * rows.shape[1]),
-            "dead_latents": int(self.shards.sum(self.dead.sum())),
+            "dead_latents": self.count_dead(),
         }
 
     def export(self, **metadata: Any) -> TopKSAE:

@@ -56,7 +56,7 @@ class SaeTrainer(Loop):
             {
                 "site": hook_name(site),
                 **sae_quality(self.batches.engine, site, learner, self.batches.held_out),
-                "dead_latents": int(learner.shards.sum(learner.dead.sum())),
+                "dead_latents": learner.count_dead(),
             }
             for site, learner in zip(self.sites, self.learners, strict=True)
         )

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tracetune.data.answers import is_correct, parse_answer
+from tracetune.data.answers import is_right
 from tracetune.data.example import Example
 from tracetune.data.prompts import Prompter
 from tracetune.engine.branch import Branch, Site
@@ -33,11 +33,6 @@ class Directions:
 
     def get(self, name: str, layer: int, example: Example) -> Tensor | None:
         return self.fixed[name][layer] if name in self.fixed else self.oracle[name].get(example)
-
-
-def is_right(example: Example, reply: str) -> bool:
-    parsed = parse_answer(example, reply)
-    return is_correct(example, parsed.value if parsed else None)
 
 
 def right_object(example: Example) -> str:

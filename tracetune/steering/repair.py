@@ -9,6 +9,7 @@ from itertools import product
 import torch
 
 from tracetune import ranks
+from tracetune.data.answers import is_right
 from tracetune.data.example import Questions
 from tracetune.data.loading import split_off
 from tracetune.data.prompts import Prompter
@@ -21,7 +22,7 @@ from tracetune.model.model import Model
 from tracetune.model.tokens import shared_length
 from tracetune.sae.dictionary import Dictionary
 from tracetune.settings import MAX_NEW_TOKENS
-from tracetune.steering.directions import RANDOM, find_directions, is_right, right_object
+from tracetune.steering.directions import RANDOM, find_directions, right_object
 from tracetune.steering.replies import Attempt, attempts, steered_replies
 from tracetune.steering.settings import SweepOptions
 from tracetune.steering.sweep import Outcome, Setting, Sweep, run_sweep

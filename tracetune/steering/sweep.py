@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
@@ -47,6 +47,10 @@ class Sweep(Pictured):
 
     def table(self) -> pd.DataFrame:
         """A row for each split and setting. Each rate has its Wilson 95% interval and its count."""
+        return self._table.copy()
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
         rows = []
         for key, trials in self.trials.groupby(["split", *_KEYS], sort=False):
             row: dict[str, Any] = dict(zip(["split", *_KEYS], key, strict=True))

@@ -16,6 +16,7 @@ from tracetune.data.prompts import Lesson, Prompter
 from tracetune.engine.check import check_model
 from tracetune.engine.engine import CPU_ROWS
 from tracetune.errors import InputError
+from tracetune.journal import close_journal
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
 from tracetune.model.tokens import shared_length
@@ -71,6 +72,7 @@ class Trainer(Loop):
         sharded = is_sharded(network)
         self.notes += self._describe(sharded)
         torch.manual_seed(self.recipe.seed)
+        close_journal()
         self.adapter = attach(network, self.tuning, float32=not uses_deepspeed())
         model.tuned_parameters = self.tuning.parameters
         if start_from is not None:
