@@ -95,9 +95,9 @@ def timed(work):
     return result, time.perf_counter() - began
 
 
-def alone(contender, *args):
+def alone(contender, *args, start="spawn"):
     """The contender's result, and its process's peak memory in GB."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
         return pool.submit(_with_peak, contender, *args).result()
 
 
