@@ -1,5 +1,7 @@
 """The `tracetune` command, which dispatches to the scripts in analyze/, train/ and steer/."""
 
+import atexit
+import gc
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,9 @@ from tracetune.progress import say
 from tracetune.report.page import load_sections, show
 
 _STATUS = {InputError: 2, FloatingPointError: 1, Preempted: 143}
+
+# Otherwise Python ends by searching the libraries' objects for cycles, which takes most of a second.
+atexit.register(gc.freeze)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

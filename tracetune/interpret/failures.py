@@ -19,7 +19,7 @@ from tracetune.engine.branch import Branch
 from tracetune.engine.engine import Engine
 from tracetune.evaluation.scoring import evaluate
 from tracetune.interpret.diagnosis import Diagnosis, by_assistant, by_gold_facts
-from tracetune.interpret.lens import Curves, lens_sites, project
+from tracetune.interpret.lens import COMPONENTS, Curves, lens_sites, project
 from tracetune.interpret.rationales import choice_after
 from tracetune.model.model import Model
 from tracetune.model.tokens import Prediction
@@ -110,8 +110,9 @@ def _contests(model: Model, contests: Sequence[Prediction]) -> list[tuple[list[A
     Leading is being in the lens's top five and ahead of the wrong object.
     """
     outcomes = []
+    curves = np.empty((len(contests), len(COMPONENTS), model.anatomy.layers, 2))
     readings = Engine(model).stream((Branch(c.tokens) for c in contests), lens_sites(model))
-    for contest, reading in zip(contests, readings, strict=True):
+    for contest, reading, curve in zip(contests, readings, curves, strict=True):
         logits = model.logits(
             torch.cat([r.to(model.device) for r in reading[: model.anatomy.layers]])
         )
@@ -119,7 +120,6 @@ def _contests(model: Model, contests: Sequence[Prediction]) -> list[tuple[list[A
         places = (logits > right[:, None]).sum(-1) + 1
         leading = ((places <= _TOP) & (right > logits[:, contest.rivals[0]]))[:-1].nonzero()
         lost_at = int(leading[-1]) + 1 if len(leading) else None
-        outcomes.append(
-            ([int(places[-1]), bool(places[-1] <= _TOP), lost_at], project(model, reading, contest))
-        )
+        curve[:] = project(model, reading, contest)
+        outcomes.append(([int(places[-1]), bool(places[-1] <= _TOP), lost_at], curve))
     return outcomes

@@ -123,7 +123,11 @@ def lens_curves(
     def read(share: Sequence[tuple[str, Prediction]]) -> list[np.ndarray]:
         readings = Engine(model).stream((Branch(p.tokens) for _, p in share), lens_sites(model))
         shown = track(share, "Reading the lens", len(share))
-        return [project(model, next(readings), prediction) for _, prediction in shown]
+        # One array: small ones, kept between the logits, would stop their memory being reused.
+        curves = np.empty((len(share), len(COMPONENTS), model.anatomy.layers, 2))
+        for index, (_, prediction) in enumerate(shown):
+            curves[index] = project(model, next(readings), prediction)
+        return list(curves)
 
     # A case's positions are neighbours here, so that they share a pass and their rows.
     wanted = [(name, found) for case in cases for name in positions if (found := case.at(name))]
