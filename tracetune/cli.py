@@ -17,7 +17,7 @@ from tracetune.report.page import load_sections, show
 
 _STATUS = {InputError: 2, FloatingPointError: 1, Preempted: 143}
 
-# Otherwise Python ends by searching the libraries' objects for cycles, which takes most of a second.
+# Otherwise Python ends with a search of the libraries' objects for cycles, for most of a second.
 atexit.register(gc.freeze)
 
 
