@@ -28,13 +28,14 @@ def small(tmp_path, monkeypatch, wandb_off):
 
 
 def configs_with(stage):
-    return [name for name in shipped() if stage in load_config(name)["stages"]]
+    return [name for name in shipped() if stage in load_config(name).get("stages", {})]
 
 
 def test_no_shipped_config_is_left_untested():
     by_stage = [name for stage in ("compare", "das") for name in configs_with(stage)]
     assert set(shipped()) - set(by_stage) == {
         "analysis",
+        "low-drift",
         "paper/llama2-7b-sae",
         "steering-demo",
         "study",
@@ -144,13 +145,26 @@ def test_the_papers_sae_config_runs(small, tmp_path):
     assert len(list(tmp_path.glob("out/*/sae/cfg.json"))) == 2
 
 
-def test_the_study_config_runs(small, tmp_path):
-    flags = ["--mask.data", "pairs.csv", "--methods", "lora", "--rates", 1, "--seeds", 1]
+def test_the_study_config_runs_and_low_drift_leaves_full_tuning_as_it_is(small, tmp_path):
+    flags = ["--mask.data", "pairs.csv", "--methods", "sft", "ssft", "--rates", 1, "--seeds", 1]
     assert (
-        tracetune("run", "study", *small, "--model", tiny.save("model"), *flags, "--out", "out")
+        tracetune(
+            "run",
+            "study",
+            "low-drift",
+            *small,
+            "--model",
+            tiny.save("model"),
+            *flags,
+            "--out",
+            "out",
+        )
         == 0
     )
-    assert set(pd.read_csv("out/study/study.csv").method) == {"base", "lora"}
+    assert set(pd.read_csv("out/study/study.csv").method) == {"base", "sft", "ssft"}
+    assert set(pd.read_csv("out/study/leads.csv").against) == {"sft"}
+    trials = [json.loads(p.read_text())["settings"] for p in tmp_path.glob("out/*/*/s*/run.json")]
+    assert {trial["arm"]: trial["drift_penalty"] for trial in trials} == {"sft": 0, "ssft": 1}
 
 
 def test_the_steering_demo_runs_and_its_sae_shows_in_a_trace(small, smol, tmp_path):

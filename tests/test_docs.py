@@ -57,7 +57,8 @@ def shrunk(words, small):
     if words[0] == "configs":
         return words
     if words[0] == "run":
-        chain = stages(load_config("main" if words[1].startswith("-") else words[1]))
+        config = load_config("main" if words[1].startswith("-") else words[1])
+        chain = stages(config if "stages" in config else load_config("main"))
         taken = {stage: accepted(script(own["command"])) for stage, own in chain.items()}
         names = {
             name for stage in taken for key in taken[stage] for name in (key, f"{stage}.{key}")

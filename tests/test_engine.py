@@ -11,7 +11,7 @@ from tracetune.engine.check import check_model
 from tracetune.engine.decoding import generate
 from tracetune.engine.engine import Engine
 from tracetune.errors import InputError
-from tracetune.model.linear import suited_to
+from tracetune.model.linear import turned
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 MODELS = {family: tiny.model(family) for family in ("llama", "gemma2", "gpt2")}
@@ -181,9 +181,6 @@ def test_generation_equals_an_uncached_argmax_loop(family_model, limits):
 
 @pytest.mark.parametrize("shape", [(8,), (3, 8), (1, 5, 8), (0, 8), (100, 8)])
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_layer_on_few_rows_equals_the_stock_one_and_is_left_as_it_was(shape, bias):
+def test_a_turned_layer_equals_the_stock_one(shape, bias):
     layer, rows = torch.nn.Linear(8, 6, bias), torch.randn(shape)
-    with torch.no_grad(), suited_to(rows, layer):
-        fast = layer(rows)
-    assert "forward" not in vars(layer)
-    assert_close(fast, layer(rows))
+    assert_close(turned(layer, rows), layer(rows))

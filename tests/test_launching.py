@@ -33,7 +33,7 @@ def job(tmp_path_factory):
         "mask": str(folder / "mask.json"),
         **{"shots": 1, "max_new_tokens": 3, "monitor_every": 10, "monitor_limit": 3},
         **{"epochs": 7, "batch_size": 5, "lr": 1e-3, "weight_decay": 0.1, "schedule": "cosine"},
-        "checkpoint_every": 2,
+        **{"checkpoint_every": 2, "drift_penalty": 0.5},
     }
     (folder / "job.yaml").write_text(json.dumps(settings))
     assert (
@@ -137,6 +137,7 @@ def test_sigterm_saves_a_checkpoint_and_stops(job, tmp_path):
 def test_zero3_in_bfloat16_saves_float32_updates(job, method, tmp_path):
     flags = ["--dtype", "bfloat16", "--lr", 1e-5, "--epochs", 1, "--method", method, "--merge"]
     flags += ["--model", gemma := tiny.save(tmp_path / "model", "gemma2")]
+    flags += ["--drift_penalty", int(method == "ssft")]
     finish(launch("zero3", SCRIPT, "--config", job / "job.yaml", "--out", tmp_path, *flags))
     name, base = "model.layers.1.mlp.down_proj.weight", tiny.network("gemma2")
     tuned = tt.load_model(gemma, tmp_path / "adapter").network.get_parameter(name)

@@ -74,7 +74,9 @@ def test_ssfts_lead_is_paired_by_seed_so_what_the_seeds_share_cancels():
         return [tt.Measures(1, {"loss": {"own": [loss]}}) for loss in losses]
 
     ssft, control = [1.0, 2.0, 3.0], [1.1, 2.2, 3.1]
-    study = tt.summarise(runs(4.0)[0], {"ssft": runs(*ssft), "random": runs(*control)}, [])
+    methods = {"ssft": runs(*ssft), "random": runs(*control)}
+    methods["random"][0].values["a measure that the others lack"] = {"own": [0.0]}
+    study = tt.summarise(runs(4.0)[0], methods, [])
     (lead,) = study.leads.itertuples()
     assert (lead.low, lead.high) == pytest.approx(
         stats.ttest_rel(ssft, control).confidence_interval()

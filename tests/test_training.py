@@ -71,6 +71,23 @@ def test_exactly_the_chosen_weights_change(recipe, mask, tmp_path):
         assert torch.equal(weight != base.network.get_parameter(name), covered[name]), name
 
 
+def test_the_drift_penalty_equals_a_kl_term_on_the_stock_model():
+    model, base, recipe = tiny.model(), tiny.model(), tt.Recipe(lr=1e-2, drift_penalty=3, epochs=3)
+    trainer = tt.Trainer(model, LESSONS, MASK, replace(recipe, micro_batch_size=3))
+    weights = list(trainer.backend.trainable.values())
+    next(steps := trainer.steps())  # until the model has moved, the penalty has no gradient
+    for step in (1, 2):
+        texts = torch.tensor([branch.tokens for branch in trainer.anchor.branches[4 * step :][:4]])
+        before, now = (m.network(texts).logits[:, -32:].log_softmax(-1) for m in (base, model))
+        drift = (before.exp() * (before - now)).sum(-1).mean()
+        slopes = torch.autograd.grad(oracles.mean_loss(model.network, LESSONS) + 3 * drift, weights)
+        norm = float(torch.nn.utils.get_total_norm(slopes))
+        assert next(steps)["train/grad_norm"] == pytest.approx(norm, rel=1e-4)
+    steps.close()
+    with pytest.raises(tt.InputError, match="for ssft and lora"):
+        tt.Trainer(base, LESSONS, recipe=replace(recipe, method="sft"))
+
+
 def test_the_adapter_loads_without_tracetune(tmp_path):
     model = tiny.model("gpt2")
     train(model)[0].save(tmp_path / "adapter")

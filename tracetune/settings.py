@@ -243,6 +243,8 @@ class Recipe(Schedule):
     """AdamW's learning rate. By default 5e-5 for ssft, 1e-5 for sft and 2e-4 for lora."""
     weight_decay: float = 0.0
     """Under ssft and lora it shrinks the update, and under sft the weights."""
+    drift_penalty: float = 0.0
+    """The weight of the KL divergence from the untuned model, on text that it wrote itself."""
     max_grad_norm: float = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     gradient_checkpointing: Annotated[bool, INCIDENTAL] = False

@@ -55,6 +55,7 @@ def main(settings: Settings) -> None:
             name = arm if arm == "base" else f"{arm}-lr{lr:g}-seed{seed}"
             out = str(run.out / "trials" / name)
             trial = replace(shared, arm=arm, method=method, lr=lr, seed=seed, out=out)
+            trial = replace(trial, drift_penalty=0.0) if arm == "sft" else trial
             with tt.as_parts(), suppress(UpToDate):
                 run_trial(trial)
             return tt.Measures.load(out)

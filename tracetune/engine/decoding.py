@@ -43,6 +43,16 @@ def greedy(logits: Tensor) -> Tensor:
     return logits.argmax(-1)
 
 
+def sampled(device: torch.device, seed: int, temperature: float = 1.0) -> Choose:
+    draw = torch.Generator(device).manual_seed(seed)
+
+    def choose(logits: Tensor) -> Tensor:
+        weights = (logits.to(device) / temperature).softmax(-1)
+        return torch.multinomial(weights, 1, generator=draw)[:, 0]
+
+    return choose
+
+
 @torch.no_grad()
 def generate(
     engine: Engine,

@@ -16,7 +16,7 @@ from tracetune.engine.branch import Frozen, Site, SiteKind
 from tracetune.engine.layout import Plan
 from tracetune.engine.memory import Memory
 from tracetune.engine.mixers import unshared
-from tracetune.model.linear import shadowed, suited_to
+from tracetune.model.linear import are_few, turned
 from tracetune.model.model import Model
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -63,7 +63,7 @@ class Pass:
         with ExitStack() as stack:
             stack.enter_context(self._tree_attention())
             for block in self.model.blocks:
-                stack.enter_context(shadowed(block, note))
+                stack.enter_context(_shadowed(block, note))
             self.model.network.base_model(
                 input_ids=tokens,
                 position_ids=self.plan.positions[None],
@@ -97,7 +97,7 @@ class Pass:
             narrow = partial(_first_rows, count=self.plan.clean)
             return narrow(args), {name: narrow(value) for name, value in kwargs.items()}
 
-        with suited_to(stream, block) as hooks:
+        with ExitStack() as hooks:
 
             def before(path: str, change: Callable[..., Call]) -> None:
                 module = block.get_submodule(path)
@@ -120,7 +120,7 @@ class Pass:
             mixer = anatomy.mixer_at(layer)
             if mixer != anatomy.attention:
                 module, heads_frozen = block.get_submodule(mixer), False
-                hooks.enter_context(shadowed(module, partial(unshared, self.plan, module.forward)))
+                hooks.enter_context(_shadowed(module, partial(unshared, self.plan, module.forward)))
             if heads_frozen:
                 before(anatomy.attention, clean_only)
             if wanted("mlp_in"):
@@ -133,6 +133,9 @@ class Pass:
                 after(anatomy.attention_norm or mixer, "attn_out")
             if mlps_frozen or wanted("mlp_out"):
                 after(anatomy.mlp_norm or anatomy.mlp, "mlp_out")
+            for module in block.modules() if are_few(stream) else ():
+                if type(module) is nn.Linear:
+                    hooks.enter_context(_shadowed(module, partial(turned, module)))
             hooks.enter_context(self._tree_attention())
             args, kwargs = call
             return block(
@@ -161,6 +164,19 @@ class Pass:
             yield
         finally:
             config._attn_implementation = stock
+
+
+@contextmanager
+def _shadowed(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")  # Accelerate sets one on modules that it dispatches
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = own
 
 
 def _first_rows(argument: Any, count: int) -> Any:

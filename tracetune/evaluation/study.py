@@ -77,7 +77,7 @@ def _differences(
     for measure, (inside, *outside) in others[0].values.items():
         domains = {"ID": [inside], "OOD": outside} if measure in _TESTS else {"": [inside]}
         for domain, names in domains.items():
-            if not names:
+            if not names or not all(measure in run.values for run in (*runs, *others)):
                 continue
             after, before = (
                 [np.array([run.values[measure][name] for run in side]) for name in names]

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tracetune import ranks
 from tracetune.errors import InputError
 from tracetune.model.anatomy import Anatomy, find_anatomy
-from tracetune.model.linear import suited_to
+from tracetune.model.linear import are_few, turned
 from tracetune.model.sharding import gathered, is_sharded
 
 
@@ -98,8 +98,8 @@ class Model:
         normed = self.network.get_submodule(self.anatomy.final_norm)(residual)
         head = self.network.get_output_embeddings()
         if tokens is None:
-            with suited_to(normed, head):
-                logits = head(normed).float()
+            plain = type(head) is nn.Linear and not is_sharded(head)
+            logits = (turned(head, normed) if plain and are_few(normed) else head(normed)).float()
         elif type(head) is not nn.Linear:  # an adapter adds to what the weight alone would give
             logits = head(normed)[..., tokens].float()
         else:

@@ -1,7 +1,7 @@
 """The training loss, off one shared few-shot prefix."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from tracetune.engine.engine import Engine
 from tracetune.engine.likelihood import scored
 from tracetune.model.model import Model
 
+Penalty = Callable[[Engine], Float[Tensor, ""]]
+
 
 class SummedLoss(nn.Module):
     """The cross-entropy of lessons' replies. DDP and DeepSpeed wrap this module."""
@@ -23,14 +25,18 @@ class SummedLoss(nn.Module):
         # Always one pass: under ZeRO-3 all processes must call the same modules in the same order.
         self.engine = Engine(model, rows=sys.maxsize, checkpointing=checkpointing)
 
-    def forward(self, lessons: Sequence[Lesson]) -> Float[Tensor, ""]:
+    def forward(
+        self, lessons: Sequence[Lesson], penalty: Penalty | None = None
+    ) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
+        """The sum, and any penalty: the wrappers expect one call for each backward pass."""
         self.network.eval()  # dropout and routing noise would give each lesson another prefix
         branches = [scored(tokens, start) for tokens, start in lessons]
         labels = [token for tokens, start in lessons for token in tokens[start:]]
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.autocast):
             logits = self.model.logits(*self.engine.run(branches))
+            extra = penalty(self.engine) if penalty else logits.new_zeros(())
         targets = torch.tensor(labels, device=logits.device)
-        return _CrossEntropy.apply(logits, targets)
+        return _CrossEntropy.apply(logits, targets), extra
 
 
 class _CrossEntropy(torch.autograd.Function):

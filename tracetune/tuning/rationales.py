@@ -5,14 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-import torch
-from torch import Tensor
-
 from tracetune import ranks
 from tracetune.assistant import Assistant
 from tracetune.data.answers import is_correct, parse_answer, reasoning
 from tracetune.data.example import Example, Questions
 from tracetune.data.prompts import Prompter, conversation
+from tracetune.engine.decoding import sampled
 from tracetune.engine.engine import Engine
 from tracetune.evaluation.answering import replies
 from tracetune.model.model import Model
@@ -49,12 +47,7 @@ def write_rationales(
 
     def from_model(model: Model, examples: Sequence[Example]) -> list[str | None]:
         engine, prompter = Engine(model), Prompter(model, questions.shots)
-        draw = torch.Generator(model.device).manual_seed(seed * ranks.count() + ranks.index())
-
-        def sample(logits: Tensor) -> Tensor:
-            weights = (logits.to(draw.device) / temperature).softmax(-1)
-            return torch.multinomial(weights, 1, generator=draw)[:, 0]
-
+        sample = sampled(model.device, seed * ranks.count() + ranks.index(), temperature)
         found: list[str | None] = [None] * len(examples)
         for _ in range(attempts):
             unsolved = [index for index, rationale in enumerate(found) if rationale is None]

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ from tracetune.progress import say
 from tracetune.settings import DEFAULT_RATES, Recipe
 from tracetune.stored import write_stored
 from tracetune.tuning.adapter import RECORD, continue_from, read_record
+from tracetune.tuning.anchor import Anchor
 from tracetune.tuning.backends import DeepSpeed, Plain, uses_deepspeed
 from tracetune.tuning.checkpoints import Checkpoints
 from tracetune.tuning.footprint import estimate_footprint, free_memory, used_memory
@@ -51,6 +53,8 @@ class Trainer(Loop):
         if model.tuned_parameters:
             raise InputError("This model is already tuned. Load it afresh, and use `start_from`.")
         model.require_same(mask.model if mask else None, "The mask")
+        if self.recipe.drift_penalty and self.recipe.method == "sft":
+            raise InputError("--drift_penalty is for ssft and lora. Drop it, or change --method.")
         self.notes: list[str] = []
         if isinstance(data, Questions):
             if bare := sum(not example.rationale for example in data.examples):
@@ -84,6 +88,7 @@ class Trainer(Loop):
         self.checkpoints = Checkpoints(Path(checkpoints), self.backend) if checkpoints else None
         if sharded:  # it could not run until DeepSpeed had wrapped it
             check_model(model)
+        self.anchor = Anchor(model, self.recipe.seed) if self.recipe.drift_penalty else None
 
     def save(self, folder: str | Path) -> None:
         """Write a stock PEFT adapter, or after `sft` a whole model. All processes call this."""
@@ -167,14 +172,18 @@ class Trainer(Loop):
         targets = sum(len(tokens) - start for tokens, start in batch)
         passes = math.ceil(len(batch) / processes / self.micro_batch_size)
         self.backend.set_rate(rate)
-        loss = 0.0
+        loss, weight = 0.0, self.recipe.drift_penalty
+        penalty = partial(self.anchor.divergence, step=self.step) if self.anchor else None
         for index in range(passes):
             share = batch[index * processes + ranks.index() :: passes * processes]
-            with self.backend.micro_batch(last=index == passes - 1):
+            last = index == passes - 1
+            with self.backend.micro_batch(last):
                 # A process with no share must still take part in the pass, so it adds nothing.
-                part = self.backend.loss(share or batch[:1]) * bool(share) / targets
+                summed, drift = self.backend.loss(share or batch[:1], penalty if last else None)
+                part = summed * bool(share) / targets
                 loss += self._finite(sum(ranks.gather([part.item()])), "loss")
-                self.backend.accelerator.backward(part * processes)  # their gradients are averaged
+                # The processes' gradients are averaged, and all of them have the same penalty.
+                self.backend.accelerator.backward(part * processes + weight * drift)
         norm = self._finite(self.backend.step(), "gradient")
         seconds = time.perf_counter() - began
         return {
