@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
         target = PAGES[page].parent / (path or page)
         assert target.exists()
         if anchor:
-            assert re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", target.read_text("utf-8"))
+            assert re.search(rf"(?im)^#+ {anchor.replace('-', '.')}\??$", target.read_text("utf-8"))
 
 
 def commands(page):
