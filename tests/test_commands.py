@@ -121,6 +121,7 @@ def test_bad_input_exits_with_status_2_and_names_its_cause(here, capsys, words, 
     ("words", "message"),
     [
         (["train", "ssft", "--mask", "wide.json"], "heads 0 to 3"),
+        (["train", "ssft", "--method", "sft", "--drift_penalty", 1], "is for ssft and lora"),
         (["train", "ssft", "--mask", "cut.json"], "not valid JSON"),
         (["analyze", "knockout", "--mask", "wide.json"], "heads 0 to 3"),
         (["analyze", "evaluate", "--max_new_tokens", 2000], "does not fit the 2048-token context"),

@@ -84,8 +84,6 @@ def test_the_drift_penalty_equals_a_kl_term_on_the_stock_model():
         norm = float(torch.nn.utils.get_total_norm(slopes))
         assert next(steps)["train/grad_norm"] == pytest.approx(norm, rel=1e-4)
     steps.close()
-    with pytest.raises(tt.InputError, match="for ssft and lora"):
-        tt.Trainer(base, LESSONS, recipe=replace(recipe, method="sft"))
 
 
 def test_the_adapter_loads_without_tracetune(tmp_path):

@@ -249,3 +249,8 @@ class Recipe(Schedule):
     """Clip the gradient to this norm. 0 turns clipping off."""
     gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
     """Run each block again in the backward pass, in place of storing its activations."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.drift_penalty and self.method == "sft":
+            raise InputError("--drift_penalty is for ssft and lora. Drop it, or change --method.")

@@ -54,8 +54,8 @@ def main(settings: Settings) -> None:
             lr = rate * (settings.lr or DEFAULT_RATES[method])
             name = arm if arm == "base" else f"{arm}-lr{lr:g}-seed{seed}"
             out = str(run.out / "trials" / name)
-            trial = replace(shared, arm=arm, method=method, lr=lr, seed=seed, out=out)
-            trial = replace(trial, drift_penalty=0.0) if arm == "sft" else trial
+            trial = replace(shared, drift_penalty=0.0) if arm == "sft" else shared
+            trial = replace(trial, arm=arm, method=method, lr=lr, seed=seed, out=out)
             with tt.as_parts(), suppress(UpToDate):
                 run_trial(trial)
             return tt.Measures.load(out)

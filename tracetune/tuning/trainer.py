@@ -52,9 +52,8 @@ class Trainer(Loop):
         self.model, self.recipe = model, recipe or Recipe()
         if model.tuned_parameters:
             raise InputError("This model is already tuned. Load it afresh, and use `start_from`.")
-        model.require_same(mask.model if mask else None, "The mask")
-        if self.recipe.drift_penalty and self.recipe.method == "sft":
-            raise InputError("--drift_penalty is for ssft and lora. Drop it, or change --method.")
+        if mask:
+            mask.require_fit(model)
         self.notes: list[str] = []
         if isinstance(data, Questions):
             if bare := sum(not example.rationale for example in data.examples):
