@@ -15,11 +15,9 @@ from tracetune.assistant import Assistant
 from tracetune.data.answers import parse_answer, reasoning
 from tracetune.data.example import Example, Questions
 from tracetune.data.prompts import Prompter
-from tracetune.engine.branch import Branch
-from tracetune.engine.engine import Engine
 from tracetune.evaluation.scoring import evaluate
 from tracetune.interpret.diagnosis import Diagnosis, by_assistant, by_gold_facts
-from tracetune.interpret.lens import COMPONENTS, Curves, lens_sites, project
+from tracetune.interpret.lens import Curves, read_lens
 from tracetune.interpret.rationales import choice_after
 from tracetune.model.model import Model
 from tracetune.model.tokens import Prediction
@@ -110,16 +108,11 @@ def _contests(model: Model, contests: Sequence[Prediction]) -> list[tuple[list[A
     Leading is being in the lens's top five and ahead of the wrong object.
     """
     outcomes = []
-    curves = np.empty((len(contests), len(COMPONENTS), model.anatomy.layers, 2))
-    readings = Engine(model).stream((Branch(c.tokens) for c in contests), lens_sites(model))
-    for contest, reading, curve in zip(contests, readings, curves, strict=True):
-        logits = model.logits(
-            torch.cat([r.to(model.device) for r in reading[: model.anatomy.layers]])
-        )
+    for contest, (residuals, curve) in zip(contests, read_lens(model, contests), strict=True):
+        logits = model.logits(torch.cat([residual.to(model.device) for residual in residuals]))
         right = logits[:, contest.target]
         places = (logits > right[:, None]).sum(-1) + 1
         leading = ((places <= _TOP) & (right > logits[:, contest.rivals[0]]))[:-1].nonzero()
         lost_at = int(leading[-1]) + 1 if len(leading) else None
-        curve[:] = project(model, reading, contest)
         outcomes.append(([int(places[-1]), bool(places[-1] <= _TOP), lost_at], curve))
     return outcomes

@@ -1,6 +1,6 @@
 """The logit lens: what each layer holds and adds, read as probabilities of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -119,20 +119,28 @@ def lens_curves(
         cases.require_fit(model)
         cases = cases.cases
 
-    @torch.no_grad()
     def read(share: Sequence[tuple[str, Prediction]]) -> list[np.ndarray]:
-        readings = Engine(model).stream((Branch(p.tokens) for _, p in share), lens_sites(model))
-        shown = track(share, "Reading the lens", len(share))
-        # One array: small ones, kept between the logits, would stop their memory being reused.
-        curves = np.empty((len(share), len(COMPONENTS), model.anatomy.layers, 2))
-        for index, (_, prediction) in enumerate(shown):
-            curves[index] = project(model, next(readings), prediction)
-        return list(curves)
+        found = read_lens(model, [prediction for _, prediction in share])
+        return [curve for _, curve in track(found, "Reading the lens", len(share))]
 
     # A case's positions are neighbours here, so that they share a pass and their rows.
     wanted = [(name, found) for case in cases for name in positions if (found := case.at(name))]
     values, names = np.stack(ranks.spread(read, wanted)), np.array([name for name, _ in wanted])
     return Curves({name: values[names == name] for name in positions if name in names})
+
+
+@torch.no_grad()
+def read_lens(
+    model: Model, predictions: Sequence[Prediction]
+) -> Iterator[tuple[Sequence[Float[Tensor, "1 width"]], Float[np.ndarray, "component layer 2"]]]:
+    """For each prediction, its residual stream after each layer, and its curves."""
+    layers = model.anatomy.layers
+    readings = Engine(model).stream((Branch(p.tokens) for p in predictions), lens_sites(model))
+    # One array: small ones, kept between the logits, would stop their memory being reused.
+    curves = np.empty((len(predictions), len(COMPONENTS), layers, 2))
+    for prediction, reading, curve in zip(predictions, readings, curves, strict=True):
+        curve[:] = project(model, reading, prediction)
+        yield reading[:layers], curve
 
 
 def lens_sites(model: Model) -> list[Site]:
