@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -163,13 +163,11 @@ def changes(comparison: "Comparison") -> go.Figure:
     figure = go.Figure()
     runs = comparison.table.dropna(subset="change").groupby("run", sort=False)
     for (name, run), colour in zip(runs, cycle(COLOURS)):
-        change, low, high = (
-            100 * run[c].astype(float) for c in ("change", "change_low", "change_high")
-        )
+        points = 100 * run[["change", "change_low", "change_high"]].astype(float)
         figure.add_bar(
             x=list(map(label, run.set)),
-            y=change.tolist(),
-            error_y={"array": (high - change).tolist(), "arrayminus": (change - low).tolist()},
+            y=points.change.tolist(),
+            error_y=_bars(points),
             name=label(name),
             marker_color=f"rgb({colour})",
         )
@@ -183,15 +181,15 @@ def gains(table: pd.DataFrame) -> go.Figure:
     for group, row, column in places:
         for (name, own), colour in zip(group.groupby("method", sort=False), cycle(COLOURS)):
             points = 100 * own.set_index("domain")[["change", "low", "high"]].reindex(["OOD", "ID"])
-            (x, y), (across, up) = points.change.fillna(0), (_bars(p) for p in points.itertuples())
+            x, y = points.change.fillna(0)
             style = {"marker": {"color": f"rgb({colour})", "size": 10}, "showlegend": column == 1}
             figure.add_scatter(
                 x=[x],
                 y=[y],
                 name=label(name),
                 mode="markers",
-                error_x=across,
-                error_y=up,
+                error_x=_bars(points.loc[["OOD"]]),
+                error_y=_bars(points.loc[["ID"]]),
                 **style,
                 row=row,
                 col=column,
@@ -200,8 +198,10 @@ def gains(table: pd.DataFrame) -> go.Figure:
     return styled(figure, "Gain in domain against change out of it, with 95% intervals", 420)
 
 
-def _bars(point: Any) -> dict[str, list[float]]:
-    return {"array": [point.high - point.change], "arrayminus": [point.change - point.low]}
+def _bars(points: pd.DataFrame) -> dict[str, list[float]]:
+    """From three columns: the values, and the low and high ends of their intervals."""
+    value, low, high = points.to_numpy().T
+    return {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
 
 
 def _line_with_band(line: pd.DataFrame, name: str, colour: str, legend: bool) -> list[go.Scatter]:
