@@ -90,8 +90,9 @@ def _differences(
 
 
 def _shown(row: pd.Series, column: str, sign: str = "") -> str:
-    scale, digits = (100, 1) if row.measure in _ACCURACIES else (1, 3)
-    return f"{scale * row[column]:{sign}.{digits}f}"
+    if row.measure in _ACCURACIES:
+        return f"{100 * row[column]:{sign}.1f}"
+    return f"{row[column]:{sign}.{4 if row.measure == 'drift' else 3}f}"
 
 
 def _change(row: pd.Series) -> str:
