@@ -98,8 +98,8 @@ class Model:
         normed = self.network.get_submodule(self.anatomy.final_norm)(residual)
         head = self.network.get_output_embeddings()
         if tokens is None:
-            plain = type(head) is nn.Linear and not is_sharded(head)
-            logits = (turned(head, normed) if plain and are_few(normed) else head(normed)).float()
+            turn = are_few(normed) and type(head) is nn.Linear and not is_sharded(head)
+            logits = (turned(head, normed) if turn else head(normed)).float()
         elif type(head) is not nn.Linear:  # an adapter adds to what the weight alone would give
             logits = head(normed)[..., tokens].float()
         else:
