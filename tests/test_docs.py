@@ -10,8 +10,9 @@ from accelerate.commands.launch import launch_command_parser
 from cli import ROOT, tracetune
 
 import tracetune as tt
-from tracetune.commands import accepted, script
-from tracetune.config import load_config, stages
+from tracetune import chain
+from tracetune.commands import accepted, parse_settings, script
+from tracetune.config import stage_settings, stages
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
@@ -52,19 +53,26 @@ def commands(page):
             yield words[1:]
 
 
+def settings_taken(words):
+    """The names of the settings that a command, or a chain and its stages, would take.
+
+    The manual's own values are parsed on the way, since smaller ones then replace them.
+    """
+    if words[0] != "run":
+        parse_settings(module := script(" ".join(words[:2])), words[2:])
+        return accepted(module)
+    config, names = chain._compose(*chain._parse(words[1:])), set()
+    for stage, own in stages(config).items():
+        taken = accepted(module := script(own["command"]))
+        parse_settings(module, values=stage_settings(config, stage, taken))
+        names |= taken | {f"{stage}.{name}" for name in taken}
+    return names
+
+
 def shrunk(words, small):
-    """With those of the small settings that the command, or the chain or its stage, takes."""
     if words[0] == "configs":
         return words
-    if words[0] == "run":
-        config = load_config("main" if words[1].startswith("-") else words[1])
-        chain = stages(config if "stages" in config else load_config("main"))
-        taken = {stage: accepted(script(own["command"])) for stage, own in chain.items()}
-        names = {
-            name for stage in taken for key in taken[stage] for name in (key, f"{stage}.{key}")
-        }
-    else:
-        names = accepted(script(" ".join(words[:2])))
+    names = settings_taken(words)
     flags = {f"--{name}": value for name, value in small.items() if name in names}
     kept, dropping = [], False
     for word in words:
@@ -90,7 +98,7 @@ def small(tmp_path_factory):
     trainer.save(folder / "model")
     given = {"model": folder / "model", "data": folder / "facts.jsonl", "ood": "animals"}
     given |= {"limit": 12, "shots": 0, "max_new_tokens": 16, "monitor_every": 0}
-    return given | {"rates": 1, "seeds": 1, "methods": "ssft", "overwrite": ""}
+    return given | {"rates": 1, "seeds": 1, "methods": "ssft"}
 
 
 @pytest.fixture(autouse=True)
@@ -110,8 +118,6 @@ def test_the_main_job_and_then_steering(small, tmp_path):
     for words in [*commands("commands.md"), *commands("steering.md")]:
         if "paper/llama2-7b-sae" in words:
             run(words, small | text | {"shards": 1, "site": "blocks.1.hook_mlp_out"})
-        elif "--site" in words:
-            run([*words, "--out", "sites"], small | text)
         else:
             run(words, small | (text if words[:2] == ["train", "sae"] else {"tokens": 64}))
     assert (tmp_path / "runs/evaluate/results.json").exists()
@@ -119,7 +125,7 @@ def test_the_main_job_and_then_steering(small, tmp_path):
 
 def test_the_front_page_and_the_traces(small, tmp_path):
     for words in [*commands("README.md"), *commands("analysis.md")]:
-        run(words, small if words[0] == "run" else {"overwrite": ""})
+        run(words, small if words[0] == "run" else {})
     assert {path.name for path in tmp_path.glob("runs/*")} == {"main", "backtrace", "names"}
 
 
@@ -143,7 +149,7 @@ def test_the_results(small, tmp_path):
 
 def test_cyclic_arithmetic(tmp_path):
     small = {"task": "addition", "largest": 10, "style": "plain", "offsets": "digits", "pairs": 16}
-    small |= {"das.epochs": 1, "ranks": 2, "prompts": 4, "strengths": 1, "overwrite": ""}
+    small |= {"das.epochs": 1, "ranks": 2, "prompts": 4, "strengths": 1}
     teach = {"teach.layers": 2, "width": 32, "teach.epochs": 130, "teach.lr": 0.01}
     demo, *others = commands("cyclic.md")
     run(demo, small | teach)
