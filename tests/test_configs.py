@@ -146,7 +146,7 @@ def test_the_papers_sae_config_runs(small, tmp_path):
 
 
 def test_the_study_config_runs_and_low_drift_leaves_full_tuning_as_it_is(small, tmp_path):
-    flags = ["--mask.data", "pairs.csv", "--methods", "sft", "ssft", "--rates", 1, "--seeds", 1]
+    flags = ["--mask.data", "pairs.csv", "--rates", 1, "--seeds", 1]
     assert (
         tracetune(
             "run",
@@ -161,10 +161,11 @@ def test_the_study_config_runs_and_low_drift_leaves_full_tuning_as_it_is(small, 
         )
         == 0
     )
-    assert set(pd.read_csv("out/study/study.csv").method) == {"base", "sft", "ssft"}
-    assert set(pd.read_csv("out/study/leads.csv").against) == {"sft"}
-    trials = [json.loads(p.read_text())["settings"] for p in tmp_path.glob("out/*/*/s*/run.json")]
-    assert {trial["arm"]: trial["drift_penalty"] for trial in trials} == {"sft": 0, "ssft": 1}
+    penalties = {"sft": 0, "lora": 1, "ssft": 1, "random": 1}
+    assert set(pd.read_csv("out/study/study.csv").method) == {"base", *penalties}
+    assert set(pd.read_csv("out/study/leads.csv").against) == {"sft", "lora", "random"}
+    trials = [json.loads(p.read_text())["settings"] for p in tmp_path.glob("out/*/*/*0/run.json")]
+    assert {trial["arm"]: trial["drift_penalty"] for trial in trials} == penalties
 
 
 def test_the_steering_demo_runs_and_its_sae_shows_in_a_trace(small, smol, tmp_path):

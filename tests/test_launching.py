@@ -19,6 +19,8 @@ import tracetune as tt
 
 MASK = tt.Mask(((1, 0), (1, 3), (2, 1)), (1,))
 SCRIPT = ROOT / "train" / "ssft.py"
+ALONE = {"alone": 0, "anchored": 0.5}
+"""The unbroken runs on one process, and their drift penalties."""
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +35,12 @@ def job(tmp_path_factory):
         "mask": str(folder / "mask.json"),
         **{"shots": 1, "max_new_tokens": 3, "monitor_every": 10, "monitor_limit": 3},
         **{"epochs": 7, "batch_size": 5, "lr": 1e-3, "weight_decay": 0.1, "schedule": "cosine"},
-        **{"checkpoint_every": 2, "drift_penalty": 0.5},
+        "checkpoint_every": 2,
     }
     (folder / "job.yaml").write_text(json.dumps(settings))
-    assert (
-        tracetune("train", "ssft", "--config", folder / "job.yaml", "--out", folder / "alone") == 0
-    )
+    for out, penalty in ALONE.items():
+        flags = ["--config", folder / "job.yaml", "--drift_penalty", penalty, "--out", folder / out]
+        assert tracetune("train", "ssft", *flags) == 0
     return folder
 
 
@@ -73,8 +75,10 @@ def kill(process):
 
 
 @pytest.mark.parametrize("config", ["ddp", "zero2", "zero3"])
-def test_two_processes_that_are_killed_and_resumed_equal_one_unbroken(job, config, tmp_path):
+@pytest.mark.parametrize("alone", ALONE)
+def test_two_processes_that_are_killed_and_resumed_equal_one_unbroken(job, config, alone, tmp_path):
     command = [SCRIPT, "--config", job / "job.yaml", "--out", tmp_path, "--micro_batch_size", 2]
+    command += ["--drift_penalty", ALONE[alone]]
     first = launch(config, *command)
     wait_for((tmp_path / "unfinished" / "checkpoints" / "step-4").exists, first)
     kill(first)
@@ -82,11 +86,11 @@ def test_two_processes_that_are_killed_and_resumed_equal_one_unbroken(job, confi
     assert "Resumed after step" in output
     assert ("The model loaded in shards" in output) == (config == "zero3")
 
-    assert_close(adapter(tmp_path), adapter(job / "alone"), atol=2e-5, rtol=1e-3)
+    assert_close(adapter(tmp_path), adapter(job / alone), atol=2e-5, rtol=1e-3)
     assert_only_the_mask_changed(job, tmp_path)
     for name in ("train/loss", "train/grad_norm", "drift/kl", "lens/mlp_preference"):
         assert dict(history(tmp_path, name)) == pytest.approx(
-            dict(history(job / "alone", name)), 1e-3, 1e-6
+            dict(history(job / alone, name)), 1e-3, 1e-6
         )
     assert len(list((tmp_path / "wandb").glob("offline-run-*"))) == 2
 
