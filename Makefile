@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Yours if you have it, and otherwise a copy in .uv.
+UV := $(or $(shell command -v uv),.uv/bin/uv)
 
 .PHONY: install demo test
 
@@ -14,7 +16,11 @@ test: install
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
-.venv/.installed: pyproject.toml constraints.txt
-	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+.venv/.installed: .python-version pyproject.toml constraints.txt | $(UV)
+	$(BIN)/python -V 2>/dev/null | grep -qF "Python $$(cat .python-version)." || $(UV) venv -q --clear
+	$(UV) pip install -q --python $(BIN)/python -c constraints.txt -e '.[dev]'
 	touch $@
+
+.uv/bin/uv:
+	$(PYTHON) -m venv .uv
+	.uv/bin/pip install -qq uv

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import PATH, DataSettings, Scoring, Split
+from tracetune.settings import PATH, DataSettings, Scoring, Split, Work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,9 @@ class Settings(DataSettings):
     """Parse the model's reply, or take the option whose text it finds likeliest."""
     steering: Annotated[str | None, PATH] = None
     """Answer while steered by the steering.json that `steer sweep` wrote."""
+
+    def work(self) -> list[Work]:
+        return ["generation" if self.scoring == "generate" else "analysis"]
 
 
 def main(settings: Settings) -> None:

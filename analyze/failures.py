@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 import tracetune as tt
-from tracetune.settings import AssistantSettings, DataSettings, Split
+from tracetune.settings import AssistantSettings, DataSettings, Split, Work
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AssistantSettings, DataSettings):
     split: Split = "test"
     """The split to answer."""
+
+    def work(self) -> list[Work]:
+        return ["generation", "analysis"]
 
 
 def main(settings: Settings) -> None:

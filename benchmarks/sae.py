@@ -1,14 +1,14 @@
 """Top-K SAEs: a step, and from text to SAE, against sae-lens and EleutherAI's sparsify.
 
-It needs `pip install eai-sparsify`, and a text file of some 60,000 tokens as --text.
+From text, it needs a file of some 60,000 tokens as --text.
 """
 
 import os
-import statistics
 import tempfile
+from functools import partial
 
 import torch
-from common import alone, arguments, load, timed
+from common import alone, arguments, load, load_peer, race, timed
 
 import tracetune as tt
 from tracetune.model.loading import choose_device
@@ -25,12 +25,12 @@ def recipe(options, **more):
     return tt.SaeRecipe(**sizes, lr=options.lr, aux_weight=AUX, **more)
 
 
-def step_seconds(options, step):
+def on_random_rows(options, step):
     """Adam, the squared error and the auxiliary loss, with a share of the latents dead."""
     device = choose_device("auto")
     rows = torch.randn(options.batch, options.width, device=device)
     dead = torch.arange(options.latents, device=device) < options.dead * options.latents
-    return statistics.median(timed(lambda: step(rows, dead))[1] for _ in range(5))
+    return lambda: step(rows, dead)
 
 
 def tracetune_step(options):
@@ -40,15 +40,15 @@ def tracetune_step(options):
         learner.idle.copy_(dead * learner.recipe.dead_after)
         learner.learn(rows, options.lr)
 
-    return step_seconds(options, step)
+    return on_random_rows(options, step)
 
 
-def sae_lens_step(options):
+def sae_lens_step(options, sparse=True):
     from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
     from sae_lens.saes.sae import TrainStepInput
 
     sizes = {"d_in": options.width, "d_sae": options.latents, "k": options.k}
-    config = TopKTrainingSAEConfig(**sizes, aux_loss_coefficient=AUX)
+    config = TopKTrainingSAEConfig(**sizes, aux_loss_coefficient=AUX, use_sparse_activations=sparse)
     sae = TopKTrainingSAE(config).to(choose_device("auto"))
     optimizer = torch.optim.Adam(sae.parameters(), options.lr, fused=True)
 
@@ -57,7 +57,7 @@ def sae_lens_step(options):
         optimizer.step()
         optimizer.zero_grad()
 
-    return step_seconds(options, step)
+    return on_random_rows(options, step)
 
 
 def sparsify_step(options):
@@ -75,7 +75,7 @@ def sparsify_step(options):
         optimizer.step()
         optimizer.zero_grad()
 
-    return step_seconds(options, step)
+    return on_random_rows(options, step)
 
 
 def middle(model):
@@ -85,7 +85,9 @@ def middle(model):
 @torch.no_grad()
 def explained(model, reconstruct, texts):
     (rows,) = read_sites(tt.Engine(model), texts, [middle(model)])
-    return 1 - float((reconstruct(rows.float()) - rows).square().mean() / rows.var(0).mean())
+    return 1 - float(
+        (reconstruct(rows.float()) - rows).square().mean() / rows.float().var(0).mean()
+    )
 
 
 def tracetune_from_text(options):
@@ -110,7 +112,7 @@ def sparsify_from_text(options):
     from datasets import Dataset
     from sparsify import SaeConfig, TrainConfig, Trainer
 
-    model = load(options)
+    model = load_peer(options, "fast")
     blocks, lines = model.anatomy.blocks.partition(".")[2], options.batch // CONTEXT
 
     def train(folder):
@@ -142,12 +144,9 @@ def sparsify_from_text(options):
 
 if __name__ == "__main__":
     sizes = {"width": 576, "latents": 36_864, "k": 32, "batch": 2048}
-    options = arguments(__doc__, **sizes, dead=0.0, lr=1e-3, text="", steps=20)
-    ours = None
-    for contender in (tracetune_step, sparsify_step, sae_lens_step):
-        seconds, memory = alone(contender, options)
-        ours = ours or seconds
-        print(f"{contender.__name__}: {seconds:.2f} s, {seconds / ours:.2f}×, {memory:.1f} GB")
+    options = arguments(__doc__, **sizes, dead=0.1, lr=1e-3, text="", steps=20)
+    steps = {"tracetune": tracetune_step, "sparsify": sparsify_step, "sae-lens": sae_lens_step}
+    race({**steps, "sae-lens-dense": partial(sae_lens_step, sparse=False)}, options)
     ours = None
     for contender in (tracetune_from_text, sparsify_from_text) if options.text else ():
         (seconds, variance), _ = alone(contender, options)

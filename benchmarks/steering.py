@@ -3,16 +3,15 @@
 import random
 
 import torch
-from common import alone, arguments, batched_replies, load, timed, with_block_of
+from common import arguments, batched_replies, load, load_peer, prefix_cache, race, with_block_of
 
 import tracetune as tt
 from tracetune.data.prompts import Prompter
 from tracetune.steering.replies import attempts, steered_replies
 
 
-def make_job(options):
+def make_job(model, options):
     """Ten strengths, up to the stream's own norm, along each of some random directions."""
-    model = load(options)
     questions = with_block_of(options.prefix, model, tt.load_questions("countries"))
     engine, prompter = tt.Engine(model), Prompter(model, questions.shots)
     made = attempts(engine, prompter, questions.examples[: 2 * options.questions], options.tokens)
@@ -27,14 +26,15 @@ def make_job(options):
 
 
 def tracetune(options):
-    model, prompter, made, settings = make_job(options)
+    model, prompter, made, settings = make_job(load(options), options)
     trials = [(one, setting) for setting in settings for one in made]
-    return timed(lambda: steered_replies(tt.Engine(model), prompter, trials, options.tokens))
+    return lambda: steered_replies(tt.Engine(model), prompter, trials, options.tokens)
 
 
 def generate_for_each_setting(options):
     """A sample of the settings is timed, and scaled up. Replies stop where tracetune's do."""
-    model, prompter, made, settings = make_job(options)
+    model, prompter, made, settings = make_job(load_peer(options, "fast"), options)
+    cache = prefix_cache(model, [one.prompt for one in made])
 
     def answer(setting):
         def steer(module, args, rows):
@@ -44,23 +44,25 @@ def generate_for_each_setting(options):
 
         with model.blocks[setting.layer].register_forward_hook(steer):
             examples, said = [one.example for one in made], [one.said for one in made]
-            return batched_replies(model, prompter, examples, options.tokens, said)
+            return batched_replies(model, prompter, examples, options.tokens, said, cache)
 
     sample = random.Random(0).sample(range(len(settings)), options.sample)
-    replies, seconds = timed(lambda: {index: answer(settings[index]) for index in sample})
-    return replies, seconds / len(sample) * len(settings)
+
+    def work():
+        return {index: answer(settings[index]) for index in sample}
+
+    work.scale = len(settings) / len(sample)
+    return work
 
 
 if __name__ == "__main__":
     sizes = {"settings": 100, "questions": 16, "prefix": 300, "tokens": 64}
     options = arguments(__doc__, **sizes, depth=0.5, sample=4)
-    (ours, seconds), memory = alone(tracetune, options)
-    print(f"tracetune: {seconds:.0f} s, {memory:.1f} GB")
-    (replies, theirs), memory = alone(generate_for_each_setting, options)
+    timings = race({"tracetune": tracetune, "generate": generate_for_each_setting}, options)
+    ours, replies = (timing.results[0] for timing in timings.values())
     same = [
         reply == ours[index * len(own) + at]
         for index, own in replies.items()
         for at, reply in enumerate(own)
     ]
-    print(f"generate: {theirs:.0f} s, {theirs / seconds:.1f}×, {memory:.1f} GB")
     print(f"{sum(same)} of {len(same)} replies are the same")

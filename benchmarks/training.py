@@ -1,11 +1,14 @@
-"""One training step: tracetune's SSFT, gradient masking, and PEFT LoRA in the Trainer."""
+"""One training step: tracetune's SSFT, gradient masking, and PEFT LoRA with as many parameters.
+
+The peers have frozen weights and products in tracetune's precision, float32 updates and a fused
+AdamW, and compute logits for the reply alone. `--attention` and `--micro` are theirs.
+"""
 
 import random
-import tempfile
-import time
+from functools import partial
 
 import torch
-from common import alone, arguments, few_shot_block, load, timed
+from common import arguments, few_shot_block, load, load_peer, race
 
 import tracetune as tt
 from tracetune.data.prompts import Lesson
@@ -26,95 +29,77 @@ def make_job(model, options):
     return [Lesson(block + tokens, len(block) + QUESTION) for tokens in own], mask
 
 
-def as_rows(lessons):
-    return [
-        {"input_ids": list(tokens), "labels": [-100] * start + list(tokens[start:])}
-        for tokens, start in lessons
-    ]
-
-
 def tracetune(options):
     model = load(options)
-    recipe = tt.Recipe(
-        epochs=options.steps, batch_size=options.batch, micro_batch_size=options.micro
-    )
+    recipe = tt.Recipe(epochs=1 + options.rounds, batch_size=options.batch, lr=RATE)
     steps = tt.Trainer(model, *make_job(model, options), recipe).steps()
-    return [timed(lambda: next(steps)["train/loss"]) for _ in range(options.steps)]
+
+    def step():
+        metrics = next(steps)
+        if metrics["train/step"] == recipe.epochs:
+            steps.close()
+        return metrics["train/loss"]
+
+    return step
 
 
-def gradient_masking(options):
-    """Only the matrices that hold a slice have gradients, and only the reply gets logits."""
-    model = load(options)
-    lessons, mask = make_job(model, options)
+def gradient_masking(model, mask):
+    """Only the matrices that hold a slice have gradients."""
     keep = {}
     for part in find_slices(model.network, model.anatomy, mask):
-        weight = model.network.get_submodule(part.path).weight.requires_grad_()
-        keep[weight] = torch.zeros_like(weight)
-        (keep[weight] if part.side == "outputs" else keep[weight].T)[list(part.index)] = 1
+        layer = model.network.get_submodule(part.path).float()
+        keep[layer.weight] = kept = torch.zeros_like(layer.weight.requires_grad_())
+        by_output = kept if isinstance(layer, torch.nn.Linear) else kept.T
+        (by_output if part.side == "outputs" else by_output.T)[list(part.index)] = 1
+    return keep
+
+
+def lora(model, mask):
+    attach(model.network, plan_tuning(model.network, model.anatomy, mask, tt.Recipe(method="lora")))
+    return {weight: None for weight in model.network.parameters() if weight.requires_grad}
+
+
+def peer(method, options, compiled=False):
+    model = load_peer(options, "fast")
+    network, autocast = model.network, model.network.dtype == torch.bfloat16
+    network.set_attn_implementation(options.attention)
+    lessons, mask = make_job(model, options)
+    keep = method(model, mask)
     optimizer = torch.optim.AdamW(keep, RATE, weight_decay=0, fused=True)
     ids = torch.tensor([lesson.tokens for lesson in lessons], device=model.device)
+
+    def mean_loss(rows):
+        with torch.autocast(model.device.type, torch.bfloat16, autocast):
+            logits = network(rows[:, :-1], logits_to_keep=REPLY, use_cache=False).logits
+        return torch.nn.functional.cross_entropy(
+            logits.float().flatten(0, 1), rows[:, -REPLY:].flatten()
+        )
+
+    measure = torch.compile(mean_loss, dynamic=False) if compiled else mean_loss
 
     def step():
         total = 0.0
         for rows in ids.split(options.micro):
-            logits = model.network(rows[:, :-1], logits_to_keep=REPLY, use_cache=False).logits
-            loss = torch.nn.functional.cross_entropy(
-                logits.float().flatten(0, 1), rows[:, -REPLY:].flatten()
-            )
-            (loss * len(rows) / len(ids)).backward()
-            total += loss.item() * len(rows) / len(ids)
+            (loss := measure(rows) * len(rows) / len(ids)).backward()
+            total += loss.item()
         for weight, kept in keep.items():
-            weight.grad *= kept
+            if kept is not None:
+                weight.grad *= kept
         torch.nn.utils.clip_grad_norm_(keep, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return total
 
-    return [timed(step) for _ in range(options.steps)]
-
-
-def lora_trainer(options):
-    """With as many parameters as the mask."""
-    from transformers import Trainer, TrainerCallback, TrainingArguments
-
-    model = load(options)
-    lessons, mask = make_job(model, options)
-    tuning = plan_tuning(model.network, model.anatomy, mask, tt.Recipe(method="lora"))
-    seconds = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_, **__):
-            seconds.append(time.perf_counter() - self.began)
-
-    with tempfile.TemporaryDirectory() as folder:
-        settings = TrainingArguments(
-            folder,
-            per_device_train_batch_size=options.micro,
-            gradient_accumulation_steps=options.batch // options.micro,
-            max_steps=options.steps,
-            bf16=model.network.dtype == torch.bfloat16,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            dataloader_pin_memory=torch.cuda.is_available(),
-        )
-        lora = attach(model.network, tuning)
-        Trainer(lora, settings, train_dataset=as_rows(lessons), callbacks=[Clock()]).train()
-    return [(float("nan"), step) for step in seconds]
+    return step
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, batch=32, micro=16, prefix=300, steps=3, lowest_layer=0)
-    ours = None
-    for contender in (tracetune, gradient_masking, lora_trainer):
-        steps, memory = alone(contender, options)
-        losses, times = zip(*steps, strict=True)
-        seconds = min(times)
-        ours = ours or seconds
-        print(
-            f"{contender.__name__}: {seconds:.1f} s, {seconds / ours:.2f}×, {memory:.1f} GB, "
-            f"losses {' '.join(f'{loss:.5f}' for loss in losses)}"
-        )
+    options = arguments(__doc__, batch=32, micro=4, prefix=300, lowest_layer=0, attention="sdpa")
+    contenders = {
+        "tracetune": tracetune,
+        "masking": partial(peer, gradient_masking),
+        "lora": partial(peer, lora),
+        "compiled": partial(peer, gradient_masking, compiled=True),
+    }
+    for name, timing in race(contenders, options).items():
+        print(f"{name} has the losses {' '.join(f'{loss:.4f}' for loss in timing.results)}")

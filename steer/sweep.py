@@ -5,7 +5,7 @@ from typing import Annotated
 
 import tracetune as tt
 from tracetune.sae.settings import SaeSettings
-from tracetune.settings import PATH, POSITIVE, DataSettings, Split
+from tracetune.settings import PATH, POSITIVE, DataSettings, Split, Work
 from tracetune.steering.settings import SweepOptions
 
 
@@ -17,6 +17,9 @@ class Settings(SweepOptions, SaeSettings, DataSettings):
     """Half of its subjects choose the settings, and the other half test them."""
     limit: Annotated[int | None, POSITIVE] = 200
     """Use only the first so many questions."""
+
+    def work(self) -> list[Work]:
+        return ["generation", "analysis"]
 
 
 def main(settings: Settings) -> None:

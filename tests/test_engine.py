@@ -11,7 +11,6 @@ from tracetune.engine.check import check_model
 from tracetune.engine.decoding import generate
 from tracetune.engine.engine import Engine
 from tracetune.errors import InputError
-from tracetune.model.linear import turned
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 MODELS = {family: tiny.model(family) for family in ("llama", "gemma2", "gpt2")}
@@ -177,10 +176,3 @@ def test_generation_equals_an_uncached_argmax_loop(family_model, limits):
     replies = dict(generate(Engine(family_model, **limits), prompts, 7, lambda _, r: finished(r)))
     expected = [oracles.generate(family_model, prompt, 7, finished) for prompt in prompts]
     assert replies == dict(enumerate(expected))
-
-
-@pytest.mark.parametrize("shape", [(8,), (3, 8), (1, 5, 8), (0, 8), (100, 8)])
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_turned_layer_equals_the_stock_one(shape, bias):
-    layer, rows = torch.nn.Linear(8, 6, bias), torch.randn(shape)
-    assert_close(turned(layer, rows), layer(rows))

@@ -43,7 +43,13 @@ def test_a_checkpoint_still_resumes(here):
     trainer = tt.Trainer(tt.load_model("model"), tiny.lessons(3), mask, checkpoints="checkpoints")
     assert trainer.resume() == 2
     trained = tt.Trainer(tt.load_model("model"), tiny.lessons(3), mask, start_from="adapter")
-    assert all(map(torch.equal, *(each.backend.trainable.values() for each in (trainer, trained))))
+    assert all(
+        map(
+            torch.equal,
+            *(each.backend.trainable.values() for each in (trainer, trained)),
+            strict=True,
+        )
+    )
 
 
 def test_a_run_folder_is_still_recognised_and_protected(here):

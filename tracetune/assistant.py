@@ -6,12 +6,11 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tracetune.errors import InputError
 
-Messages = Sequence[dict[str, str]]
-Parsed = TypeVar("Parsed")
+type Messages = Sequence[dict[str, str]]
 
 KEY_VARIABLE = "TRACETUNE_ASSISTANT_KEY"
 """Not OPENAI_API_KEY, which must not go to whichever other endpoint is named."""
@@ -43,7 +42,7 @@ class Assistant:
         key = os.environ.get(KEY_VARIABLE, "").strip() or "none"
         self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=_RETRIES)
 
-    def ask(
+    def ask[Parsed](
         self,
         messages: Messages,
         parse: Callable[[str], Parsed | None],

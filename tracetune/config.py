@@ -12,7 +12,7 @@ from jsonargparse import get_loader
 from tracetune.data.files import read_text
 from tracetune.errors import InputError
 
-Config = dict[str, Any]
+type Config = dict[str, Any]
 
 
 def shipped() -> dict[str, Path]:

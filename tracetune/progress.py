@@ -2,14 +2,11 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track as bar
 
 from tracetune import ranks
-
-Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 20
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -20,7 +17,7 @@ def say(message: str) -> None:
         _console.print(message)
 
 
-def track(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
+def track[Item](items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
     """Show a bar on a terminal, and an occasional line in a log file."""
     if _console.is_terminal and ranks.is_main():
         yield from bar(items, label, total, console=_console, transient=True)

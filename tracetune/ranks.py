@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from tracetune.errors import InputError, UpToDate
 
 if TYPE_CHECKING:
     from accelerate import PartialState
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _PATIENCE = timedelta(hours=3)
 """One process may wait long for another's share, or for the main one to save a whole model."""
@@ -40,7 +38,7 @@ def state() -> "PartialState":
     return PartialState(cpu=not torch.accelerator.is_available(), timeout=_PATIENCE)
 
 
-def gather(results: list[Result]) -> list[Result]:
+def gather[Result](results: list[Result]) -> list[Result]:
     """Every process's results, in rank order, on every process."""
     if count() == 1:
         return results
@@ -52,7 +50,9 @@ def gather(results: list[Result]) -> list[Result]:
     return [result for part in parts for result in part]
 
 
-def spread(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+def spread[Item, Result](
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
+) -> list[Result]:
     """`work(items)`, with each process doing its share."""
     if _in_step.get():
         return work(items)
@@ -70,13 +70,13 @@ def in_step() -> Iterator[None]:
         _in_step.reset(token)
 
 
-def on_main(work: Callable[[], Result]) -> Result:
+def on_main[Result](work: Callable[[], Result]) -> Result:
     """Once all are here, the main process does the work, and all get its result."""
     gather([])
     return _together(lambda: [work()] if is_main() else [])[0]
 
 
-def _together(work: Callable[[], list[Result]]) -> list[Result]:
+def _together[Result](work: Callable[[], list[Result]]) -> list[Result]:
     """`gather(work())`. If one process refuses, all do, and the main one can say why."""
     outcome: list[Result] | Exception
     try:

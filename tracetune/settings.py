@@ -16,7 +16,8 @@ Effect = Literal["path", "direct", "total"]
 Metric = Literal["topk", "logit-diff", "prob"]
 Ablation = Literal["resample", "mean", "zero"]
 Method = Literal["ssft", "sft", "lora"]
-Precision = Literal["auto", "float32", "bfloat16"]
+Dtype = Literal["auto", "float32", "bfloat16"]
+Work = Literal["analysis", "generation", "training"]
 Decay = Literal["constant", "linear", "cosine"]
 Scoring = Literal["generate", "likelihood"]
 Position = Literal["control", "subject", "question_end", "object", "adverb", "conclusion", "answer"]
@@ -73,8 +74,12 @@ class ModelSettings(RunSettings):
     """A PEFT adapter's folder, such as the adapter/ that `train ssft` writes."""
     device: Annotated[str, INCIDENTAL] = "auto"
     """`auto`, a device such as `cpu` or `cuda:1`, or `spread` for one model over all GPUs."""
-    dtype: Precision = "auto"
-    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
+    dtype: Dtype = "auto"
+    """`auto` analyses in float32, and trains and generates in bfloat16 where that is faster."""
+
+    def work(self) -> list[Work]:
+        """What the command does with the model. Its run records the precision of each."""
+        return ["analysis"]
 
     def load_model(self, *inputs: "Input | None") -> "Model":
         return tt.load_model(

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import PATH, POSITIVE, AssistantSettings, DataSettings
+from tracetune.settings import PATH, POSITIVE, AssistantSettings, DataSettings, Work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,9 @@ class Settings(AssistantSettings, DataSettings):
     """Tries at each question, until one reaches the right answer."""
     temperature: Annotated[float, POSITIVE] = 0.7
     """The sampling temperature."""
+
+    def work(self) -> list[Work]:
+        return [] if self.assistant_url else ["generation"]
 
 
 def main(settings: Settings) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tracetune as tt
 from tracetune.sae.settings import SaeRecipe
-from tracetune.settings import INCIDENTAL, PATH, ModelSettings
+from tracetune.settings import INCIDENTAL, PATH, ModelSettings, Work
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +21,9 @@ class Settings(SaeRecipe, ModelSettings):
     """Train on the outputs of this mask's MLPs."""
     monitor_every: Annotated[int, INCIDENTAL] = 1000
     """Steps between measurements on the held-out text. There is always one at the end."""
+
+    def work(self) -> list[Work]:
+        return ["training", "analysis"]
 
 
 def main(settings: Settings) -> None:

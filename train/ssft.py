@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import tracetune as tt
-from tracetune.settings import INCIDENTAL, PATH, POSITIVE, DataSettings, Recipe
+from tracetune.settings import INCIDENTAL, PATH, POSITIVE, DataSettings, Recipe, Work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,9 @@ class Settings(Recipe, DataSettings):
     """Also write merged/, a whole model that transformers loads without PEFT."""
     dry_run: Annotated[bool, INCIDENTAL] = False
     """Print the tuned parameters and the estimated memory, and load no weights."""
+
+    def work(self) -> list[Work]:
+        return ["training", "generation", "analysis"] if self.monitor_every else ["training"]
 
 
 def main(settings: Settings) -> None:
@@ -116,8 +119,9 @@ def make_monitor(
 
 def merge(settings: Settings, run: "tt.Run", trainer: "tt.Trainer", folder: Path) -> None:
     base = tt.load_model(settings.model, device="cpu", dtype="float32")
-    lost = tt.export_merged(base, run.draft / "adapter", folder, trainer.dtype)
-    run.note(f"Merging in {trainer.dtype} adds rounding error {lost:.1%} the size of the update.")
+    dtype = trainer.model.precision.analysis
+    lost = tt.export_merged(base, run.draft / "adapter", folder, dtype)
+    run.note(f"Merging in {dtype} adds rounding error {lost:.1%} the size of the update.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import tracetune as tt
 from tracetune.errors import UpToDate
 from tracetune.progress import say
-from tracetune.settings import DEFAULT_RATES, PATH, POSITIVE, DataSettings, Method, Recipe
+from tracetune.settings import DEFAULT_RATES, PATH, POSITIVE, DataSettings, Method, Recipe, Work
 
 Arm = Literal["sft", "lora", "ssft", "random"]
 
@@ -23,6 +23,9 @@ class Shared(Recipe, DataSettings):
     """Use only so many training questions. --limit is for the test sets."""
     drift_text: Annotated[str | None, PATH] = None
     """A text file to measure drift on. By default, a few built-in paragraphs."""
+
+    def work(self) -> list[Work]:
+        return ["training", "generation", "analysis"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from tracetune.errors import InputError
 from tracetune.evaluation.intervals import proportion
 from tracetune.progress import track
 
-Basis = Float[Tensor, "width rank"]
+type Basis = Float[Tensor, "width rank"]
 
 _VARIANCE, _MOST_COMPONENTS = 0.9, 500
 

@@ -166,7 +166,7 @@ def pose(
         first, second = (passage.token_at(ends[name] - 1) for name in POSITIONS[:2])
         problems.append(Problem(x, offset, tokens, (first, second, len(tokens) - 1)))
     kept = {number: tokens[lead : len(tokens) - tail] for number, tokens in answers.items()}
-    posed = Problems(Engine(model), task, kept, problems, [])
+    posed = Problems(Engine(model, dtype=model.precision.analysis), task, kept, problems, [])
     right = posed.solved(problems)
     return replace(posed, correct=[p for p, ok in zip(problems, right, strict=True) if ok])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tracetune.errors import InputError
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _KNOWN_COLUMNS = {"question", "answer", "prompt", "counterfactual", "sentence", "context"}
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
-from typing import TypeVar
 
 import yaml
 
@@ -25,8 +24,6 @@ from tracetune.data.files import Row, read_rows
 from tracetune.data.rows import own_example, own_pair
 from tracetune.errors import InputError
 from tracetune.settings import Split
-
-Item = TypeVar("Item")
 
 NAMED_SETS = (*BENCHMARKS, *builtin.TOPICS, *tasks.NAMES)
 
@@ -161,7 +158,7 @@ def _first(rows: dict[str, Row]) -> Row:
     return next(iter(rows.values()))
 
 
-def _convert(rows: dict[str, Row], convert: Callable[[Row], Item]) -> list[Item]:
+def _convert[Item](rows: dict[str, Row], convert: Callable[[Row], Item]) -> list[Item]:
     items = []
     for place, row in rows.items():
         try:

@@ -10,19 +10,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tracetune.engine.layout import Plan
-from tracetune.engine.memory import Memory
+from tracetune.engine.memory import KeysValues, Memory
 from tracetune.engine.tiles import Rule, Tile
 from tracetune.errors import InputError
+from tracetune.model.linear import batched_linear
 
 IMPLEMENTATION = "tracetune"
 
 _FUSED_FROM = 16
 """With this many queries a segment, the fused kernel repays copying the trunk for each."""
+_MOST_KEPT_KEYS = 1024
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,7 @@ class TreeAttention:
     ) -> Float[Tensor, "row head width"]:
         heads, rows, width = query.shape
         keys, values = self.memory.recall(self.layer, key, value, self.plan.twins)
-        trunk_rows = self.plan.trunk.to(query.device)
-        trunk = keys.index_select(1, trunk_rows), values.index_select(1, trunk_rows)
-        self.memory.offer_trunk(self.layer, *trunk)
+        trunk = self.memory.select_trunk(self.layer, keys, values, self.plan.trunk)
 
         query = query.transpose(0, 1)
         if self.on_pattern:
@@ -103,23 +103,44 @@ class TreeAttention:
         q = query.index_select(0, tile.queries[:live].flatten().to(device))
         q = q.view(live, count, groups, -1, width).permute(2, 0, 1, 3, 4).flatten(2, 3)
         own = tile.keys[:live].flatten().to(device)
-        k, v = (x.index_select(1, own).view(groups, live, -1, width) for x in (keys, values))
+        k, v = (x.view(groups, live, -1, width) for x in _select(keys, values, own))
         trunk_k, trunk_v = (x[:, : tile.trunk] for x in trunk)
-        bias = tile.bias(self.rule, q.shape[2] // count, q.dtype)[None, :live].to(device)
-
-        if count >= _FUSED_FROM and cap is None:
+        trunk_bias, bias = (
+            None if each is None else each[None, :live].to(device)
+            for each in tile.biases(self.rule, q.shape[2] // count, q.dtype)
+        )
+        # The fused kernel has no soft-cap. On the CPU it is slower, but it keeps no scores.
+        keeps_many = q.requires_grad and tile.trunk + k.shape[2] > _MOST_KEPT_KEYS
+        if count >= _FUSED_FROM and cap is None and (keeps_many or not q.is_cpu):
             if tile.trunk:
                 k = torch.cat([trunk_k[:, None].expand(-1, live, -1, -1), k], 2)
                 v = torch.cat([trunk_v[:, None].expand(-1, live, -1, -1), v], 2)
+                bias = nn.functional.pad(bias, (tile.trunk, 0))
+                bias[..., : tile.trunk] = 0 if trunk_bias is None else trunk_bias
             mixed = nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
         else:
             q = q.contiguous() * scale
-            on_trunk = (q.flatten(1, 2) @ trunk_k.mT).view(*q.shape[:3], tile.trunk)
-            scores = _capped(torch.cat([on_trunk, q @ k.mT], -1), cap)
-            weights = scores.add_(bias).softmax(-1, dtype=torch.float32).to(q.dtype)
-            from_trunk = weights[..., : tile.trunk].flatten(1, 2) @ trunk_v
-            mixed = from_trunk.view(q.shape) + weights[..., tile.trunk :] @ v
+            scores = _capped(q @ k.mT, cap).add_(bias)
+            if tile.trunk:
+                shared = _capped(batched_linear(q.flatten(1, 2), trunk_k), cap)
+                shared = shared.view(*q.shape[:3], -1)
+                shared = shared if trunk_bias is None else shared + trunk_bias
+                weights = torch.cat([shared, scores], -1).softmax(-1).to(q.dtype)
+                on_trunk, on_own = weights.split([tile.trunk, k.shape[2]], -1)
+                mixed = on_own @ v + batched_linear(on_trunk.flatten(1, 2), trunk_v.mT).view(
+                    q.shape
+                )
+            else:
+                mixed = scores.softmax(-1).to(q.dtype) @ v
         return mixed.reshape(groups, live * count, -1, width).transpose(0, 1).flatten(1, 2)
+
+
+def _select(keys: Tensor, values: Tensor, rows: Int[Tensor, " row"]) -> KeysValues:
+    """As `index_select(1, rows)`, which on the CPU is faster along the first axis."""
+    groups, length, width = keys.shape
+    index = (torch.arange(0, groups * length, length, device=keys.device)[:, None] + rows).flatten()
+    keys, values = (x.flatten(0, 1).index_select(0, index) for x in (keys, values))
+    return keys.view(groups, len(rows), width), values.view(groups, len(rows), width)
 
 
 def _capped(scores: Tensor, cap: float | None) -> Tensor:

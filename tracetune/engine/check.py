@@ -13,7 +13,7 @@ from tracetune.model.model import Model
 def check_model(model: Model) -> None:
     """Raise InputError, naming the family, if results on this model could be wrong."""
     network, anatomy = model.network, model.anatomy
-    tolerance = 2e-3 if network.dtype == torch.float32 else 0.15
+    tolerance = 2e-3 if model.precision.analysis == torch.float32 else 0.15
 
     def require(actual: Tensor, expected: Tensor, failure: str) -> None:
         error = (actual.float().to(expected.device) - expected.float()).norm()

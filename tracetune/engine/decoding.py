@@ -10,15 +10,17 @@ from torch import Tensor
 
 from tracetune.engine.branch import Branch, Prompt, Source
 from tracetune.engine.engine import Engine
-from tracetune.engine.forward import Pass
 from tracetune.engine.layout import Layout, Rows
 from tracetune.engine.memory import Pool
+from tracetune.model.sharding import is_sharded
 from tracetune.model.tokens import Tokens, shared_length
 
-Choose = Callable[[Float[Tensor, "text vocabulary"]], Int[Tensor, " text"]]
+type Choose = Callable[[Float[Tensor, "text vocabulary"]], Int[Tensor, " text"]]
 
 _MOST_TEXTS = 256
 """Texts decoded together. Each holds a vocabulary's logits."""
+_PACKED_FROM = 1024
+"""So many tokens repay the packing of the weights."""
 
 
 @dataclass
@@ -35,7 +37,7 @@ class _Text:
         return min((edit.site.depth for edit in edits), default=0)
 
 
-Step = Callable[[deque[_Text]], tuple[list[_Text], Float[Tensor, "text width"]]]
+type Step = Callable[[deque[_Text]], tuple[list[_Text], Float[Tensor, "text width"]]]
 """Takes as many waiting texts as fit in a pass, and returns their last residual streams."""
 
 
@@ -65,6 +67,11 @@ def generate(
 
     The checkpoint's generation config plays no part.
     """
+    engine = engine.decoder
+    if len(prompts) * max_new_tokens >= _PACKED_FROM:
+        engine.kernels.pack(engine.memory)
+    # ZeRO-3 would keep tensors that it made in inference mode, and training cannot use those.
+    inference = torch.no_grad if is_sharded(engine.model.network) else torch.inference_mode
     texts = [_Text(i, p if isinstance(p, Prompt) else Prompt(p)) for i, p in enumerate(prompts)]
     for text in texts:
         engine.model.require_room(len(text.prompt.tokens) + max_new_tokens)
@@ -75,8 +82,9 @@ def generate(
         step = _uncached(engine) if engine.model.anatomy.headless else _cached(engine, rows)
         try:
             while waiting:
-                fed, finals = step(waiting)
-                chosen = choose(engine.model.logits(finals)).tolist()
+                with inference():
+                    fed, finals = step(waiting)
+                chosen = choose(engine.unembed(finals).float()).tolist()
                 for text, token in zip(fed, chosen, strict=True):
                     text.reply.append(token)
                     if len(text.reply) == max_new_tokens or finished(text.index, text.reply):
@@ -95,7 +103,7 @@ def generate(
 
 def _next_wave(engine: Engine, queue: deque[_Text], max_new_tokens: int) -> tuple[list[_Text], int]:
     """Texts whose keys and values fit the memory budget together, and the most rows they take."""
-    anatomy, size = engine.model.anatomy, engine.model.network.dtype.itemsize
+    anatomy, size = engine.model.anatomy, engine.dtype.itemsize
     budget = engine.memory // (2 * anatomy.layers * anatomy.kv_heads * anatomy.head_width * size)
     wave: list[_Text] = []
     rows = 0
@@ -139,7 +147,7 @@ def _cached(engine: Engine, rows: int) -> Step:
             else:
                 layout.add(Branch(text.prompt.tokens, text.prompt.edits))
         first = not pool.trunk
-        (finals,) = Pass(engine.model, layout.plan(), pool, [engine.final]).run()
+        (finals,) = engine.forward(layout.plan(), pool, [engine.final])
         if first:
             engine.remember(tree, pool)
         for text, rows in zip(fed, layout.finish(), strict=True):

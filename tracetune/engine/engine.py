@@ -1,6 +1,7 @@
 """Run these branches, with these edits on each, and return these readings."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -8,15 +9,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tracetune.engine.branch import Branch, Frozen, Site
-from tracetune.engine.forward import Pass
-from tracetune.engine.layout import Layout, check_site
+from tracetune.engine.forward import Entry, Pass
+from tracetune.engine.layout import Layout, Plan, check_site
 from tracetune.engine.memory import KeysValues, Memory
 from tracetune.engine.tree import Tree
+from tracetune.model.device import free_memory
+from tracetune.model.kernels import Kernels, replaced
 from tracetune.model.model import Model
 from tracetune.model.tokens import Tokens
 from tracetune.progress import say
 
-Readings = tuple[Float[Tensor, "position width"], ...]
+type Readings = tuple[Float[Tensor, "position width"], ...]
 """One branch's readings, a tensor for each site."""
 
 _LOGIT_ROWS = 128
@@ -39,9 +42,16 @@ class Engine:
         memory: int | None = None,
         rows: int | None = None,
         checkpointing: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """`memory` is a budget in bytes, from which the most `rows` in a pass follow by default."""
+        """`memory` is a budget in bytes, from which the most `rows` in a pass follow by default.
+
+        `dtype` is that of all its products. By default it follows the work: the model's fast one
+        in `generate`, and otherwise its one for analysis.
+        """
         self.model, self.checkpointing = model, checkpointing
+        self.dtype, self._given_dtype = dtype or model.precision.analysis, dtype
+        self.kernels = Kernels(self.dtype, free_memory(model.device) // 3)
         self.memory = memory or _spare_memory(model.device)
         self.rows = rows or _rows_within(model, self.memory)
         self.final = Site("resid_post", model.anatomy.layers - 1)
@@ -78,6 +88,31 @@ class Engine:
             for rows in finals.split(_LOGIT_ROWS):
                 yield from self.model.logits(rows)
 
+    @cached_property
+    def decoder(self) -> "Engine":
+        """The engine that generates for this one."""
+        dtype = self._given_dtype or self.model.precision.fast
+        return Engine(self.model, memory=self.memory, rows=self.rows, dtype=dtype)
+
+    def forward(
+        self,
+        plan: Plan,
+        memory: Memory,
+        sites: Sequence[Site],
+        frozen: Frozen = "nothing",
+        entry: Entry | None = None,
+    ) -> list[Float[Tensor, "reading width"]]:
+        """One pass, which its caller has laid out."""
+        options = frozen, self.checkpointing, entry
+        with self._autocast():
+            return Pass(self.model, self.kernels, plan, memory, sites, *options).run()
+
+    def unembed(self, finals: Float[Tensor, "row width"]) -> Float[Tensor, "row vocabulary"]:
+        """The logits, in this engine's precision."""
+        head = self.model.network.get_output_embeddings()
+        with self._autocast(), replaced(self.kernels.of(head)):
+            return self.model.unembed(finals)
+
     def start(self, blocks: int) -> tuple[Tree, dict[int, KeysValues]]:
         """A tree that holds the remembered prefix, if that can serve a pass of so many blocks."""
         if self._training() or len(self._prefix) < blocks:
@@ -88,12 +123,15 @@ class Engine:
         """Keep the trunk of the pass that has just run."""
         if memory.trunk and not self._training() and not self.model.anatomy.headless:
             self._prefix_tokens = [tree.tokens[row] for row in tree.trunk]
-            self._prefix = dict(memory.trunk)
+            self._prefix = {at: (k.detach(), v.detach()) for at, (k, v) in memory.trunk.items()}
 
     def shrink(self, failed: int) -> None:
         """A pass of so many rows ran out of memory, so take at most half as many from now on."""
         self.rows, self.memory = max(1, min(self.rows, failed) // 2), max(1, self.memory // 2)
         say(f"Memory ran out. Going on with passes of {self.rows} tokens.")
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
 
     def _has_room(self, size: int, taken: list[Branch], branch: Branch) -> bool:
         """A pass may run over to finish a text's branches, which saves running it again."""
@@ -121,7 +159,7 @@ class Engine:
                 following = next(waiting, None)
             plan = layout.plan()
             try:
-                readings = Pass(self.model, plan, memory, sites, frozen, self.checkpointing).run()
+                readings = self.forward(plan, memory, sites, frozen)
             except torch.OutOfMemoryError:
                 if len(taken) == 1 or self._training():
                     raise
@@ -140,10 +178,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _spare_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _CPU_MEMORY
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + cached) // 3
+    return free_memory(device) // 3 if device.type == "cuda" else _CPU_MEMORY
 
 
 def _rows_within(model: Model, memory: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,26 +16,32 @@ from tracetune.engine.branch import Frozen, Site, SiteKind
 from tracetune.engine.layout import Plan
 from tracetune.engine.memory import Memory
 from tracetune.engine.mixers import unshared
-from tracetune.model.linear import are_few, turned
+from tracetune.model.kernels import Kernels, replaced
 from tracetune.model.model import Model
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+type Call = tuple[tuple[Any, ...], dict[str, Any]]
+type Entry = tuple[int, Float[Tensor, "row width"]]
+"""A block to start at, and the clean rows' residual stream before it."""
 
 
 @dataclass(frozen=True)
 class Pass:
     model: Model
+    kernels: Kernels
     plan: Plan
     memory: Memory
     sites: Sequence[Site]
     frozen: Frozen = "nothing"
     checkpointing: bool = False
-    entry: tuple[int, Float[Tensor, "row width"]] | None = None
-    """A block to start at, and the clean rows' residual stream before it."""
+    entry: Entry | None = None
     _readings: dict[Site, Tensor] = field(default_factory=dict)
 
     def run(self) -> list[Float[Tensor, "reading width"]]:
         """What each site holds at the plan's rows. Blocks past the last site do not run."""
+        with self._tree_attention():
+            return self._run()
+
+    def _run(self) -> list[Float[Tensor, "reading width"]]:
         last = max(site.blocks_needed for site in self.sites)
         calls = self._block_calls()
         first, rows = self.entry or (0, calls[0][0][0][0, : self.plan.clean])
@@ -54,16 +60,17 @@ class Pass:
     def _block_calls(self) -> list[Call]:
         """Let the model prepare embeddings, rotations and masks, and note what each block gets."""
         calls: list[Call] = []
+        # In a wider type than the products', the rotations would widen the queries and keys.
+        rounded = cache(lambda tables: tuple(table.to(self.kernels.dtype) for table in tables))
 
         def note(*args: Any, **kwargs: Any) -> Tensor:
+            if isinstance(rotations := kwargs.get("position_embeddings"), tuple):
+                kwargs["position_embeddings"] = rounded(rotations)
             calls.append((args, kwargs))
             return args[0]
 
         tokens = self.plan.tokens[None]
-        with ExitStack() as stack:
-            stack.enter_context(self._tree_attention())
-            for block in self.model.blocks:
-                stack.enter_context(_shadowed(block, note))
+        with replaced(dict.fromkeys(self.model.blocks, note)):
             self.model.network.base_model(
                 input_ids=tokens,
                 position_ids=self.plan.positions[None],
@@ -120,7 +127,9 @@ class Pass:
             mixer = anatomy.mixer_at(layer)
             if mixer != anatomy.attention:
                 module, heads_frozen = block.get_submodule(mixer), False
-                hooks.enter_context(_shadowed(module, partial(unshared, self.plan, module.forward)))
+                hooks.enter_context(
+                    replaced({module: partial(unshared, self.plan, module.forward)})
+                )
             if heads_frozen:
                 before(anatomy.attention, clean_only)
             if wanted("mlp_in"):
@@ -133,10 +142,9 @@ class Pass:
                 after(anatomy.attention_norm or mixer, "attn_out")
             if mlps_frozen or wanted("mlp_out"):
                 after(anatomy.mlp_norm or anatomy.mlp, "mlp_out")
-            for module in block.modules() if are_few(stream) else ():
-                if type(module) is nn.Linear:
-                    hooks.enter_context(_shadowed(module, partial(turned, module)))
-            hooks.enter_context(self._tree_attention())
+            hooks.enter_context(replaced(self.kernels.of(block)))
+            if self.checkpointing:
+                hooks.enter_context(self._tree_attention())
             args, kwargs = call
             return block(
                 stream, *map(prepare, args[1:]), **{k: prepare(v) for k, v in kwargs.items()}
@@ -149,7 +157,8 @@ class Pass:
 
     def _visit(self, site: Site, rows: Float[Tensor, "1 row width"]) -> Tensor:
         for patch in self.plan.patches.get(site, ()):
-            rows = patch(rows)
+            with torch.autocast(rows.device.type, enabled=False):  # an edit may run an SAE
+                rows = patch(rows)
         if site in self.sites:
             read = self.plan.read
             read = torch.where(read < rows.shape[1], read, self.plan.twins[read])
@@ -164,19 +173,6 @@ class Pass:
             yield
         finally:
             config._attn_implementation = stock
-
-
-@contextmanager
-def _shadowed(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")  # Accelerate sets one on modules that it dispatches
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        if own is None:
-            del vars(module)["forward"]
-        else:
-            vars(module)["forward"] = own
 
 
 def _first_rows(argument: Any, count: int) -> Any:

@@ -54,7 +54,7 @@ class Plan:
     clean: int
     live: list[int]
     """How many rows exist at each depth."""
-    trunk: Int[Tensor, " key"]
+    trunk: list[int]
     tiles: list[Tile]
     patches: dict[Site, list[Patch]]
     read: Int[Tensor, " reading"]
@@ -166,7 +166,7 @@ class Layout:
             twins=numbers(pending) - tree.done,
             clean=tree.pending,
             live=[tree.pending + started for started in accumulate(starting)],
-            trunk=numbers(tree.trunk),
+            trunk=tree.trunk,
             tiles=make_tiles(segments, len(tree.trunk), tree.done, positions, device),
             patches=self._patches(edits),
             read=numbers([row for rows in self.reads for row in rows]) - tree.done,

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-KeysValues = tuple[Float[Tensor, "kv_head row width"], Float[Tensor, "kv_head row width"]]
+type KeysValues = tuple[Float[Tensor, "kv_head row width"], Float[Tensor, "kv_head row width"]]
 
 
 class Memory:
@@ -21,8 +21,10 @@ class Memory:
         old_keys, old_values = self.prefix[layer]
         return torch.cat([old_keys, keys], 1), torch.cat([old_values, values], 1)
 
-    def offer_trunk(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self.trunk[layer] = keys.detach(), values.detach()
+    def select_trunk(self, layer: int, keys: Tensor, values: Tensor, rows: list[int]) -> KeysValues:
+        index = torch.tensor(rows, dtype=torch.long, device=keys.device)
+        self.trunk[layer] = keys.index_select(1, index), values.index_select(1, index)
+        return self.trunk[layer]
 
 
 class Pool(Memory):
@@ -33,6 +35,7 @@ class Pool(Memory):
         self.capacity = capacity
         self._stores: dict[int, Float[Tensor, "2 kv_head row width"]] = {}
         self._filled: dict[int, int] = {}
+        self._trunk_rows: dict[int, list[int]] = {}
 
     def recall(self, layer: int, keys: Tensor, values: Tensor, twins: Tensor) -> KeysValues:
         # Later tokens attend to a variant in the blocks before it starts, too.
@@ -45,6 +48,13 @@ class Pool(Memory):
         stop = self._filled[layer] = start + keys.shape[1]
         store[0, :, start:stop], store[1, :, start:stop] = keys, values
         return store[0], store[1]
+
+    def select_trunk(self, layer: int, keys: Tensor, values: Tensor, rows: list[int]) -> KeysValues:
+        """Its rows never change, so a step with the last step's trunk uses that again."""
+        if rows != self._trunk_rows.get(layer):
+            self._trunk_rows[layer] = rows
+            super().select_trunk(layer, keys, values, rows)
+        return self.trunk[layer]
 
     def select(self, layer: int, rows: Tensor) -> KeysValues:
         keys, values = self._stores[layer].index_select(2, rows.to(self._stores[layer].device))

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tracetune.engine.branch import Branch, Site
 from tracetune.engine.engine import Engine
-from tracetune.engine.forward import Pass
 from tracetune.engine.layout import Layout
 from tracetune.engine.memory import Memory, Pool
 from tracetune.engine.tree import Tree
@@ -34,7 +33,7 @@ class Paused:
             while waiting and layout.size < engine.rows:
                 fed.append(waiting.popleft())
                 layout.add(Branch(fed[-1]))
-            streams, _ = Pass(engine.model, layout.plan(), self._pool, sites).run()
+            streams, _ = engine.forward(layout.plan(), self._pool, sites)
             for text, rows, stream in zip(fed, layout.finish(), streams, strict=True):
                 self._held[text] = rows.own, stream
 
@@ -56,7 +55,7 @@ class Paused:
         if tree.pending != len(texts):  # one text is the start of another
             return self.engine.run(branches)[0]
         entry = self.depth, torch.stack([self._held[text][1] for text in texts])
-        return Pass(model, layout.plan(), memory, [self.engine.final], entry=entry).run()[0]
+        return self.engine.forward(layout.plan(), memory, [self.engine.final], entry=entry)[0]
 
     def _serves(self, branch: Branch) -> bool:
         last = (-1, len(branch.tokens) - 1)

@@ -1,5 +1,6 @@
 """Batching a tree's segments into rectangles for attention."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -11,13 +12,20 @@ from torch import Tensor
 
 from tracetune.engine.tree import Segment
 
-Rule = Callable[[int, int, Tensor, Tensor], Tensor]
+type Rule = Callable[[int, int, Tensor, Tensor], Tensor]
 """A transformers mask function: may a query position see a key position?"""
+
+type Biases = tuple[
+    Float[Tensor, "segment query*head trunk"] | None, Float[Tensor, "segment query*head key"]
+]
+"""Of the trunk, if any of it is hidden, and of a segment's own keys."""
 
 _LONGEST_SEGMENT = 256
 """Longer ones are cut, so that early queries skip the keys after them."""
-_MOST_SCORES = 2**20
-"""The query-key pairs in one tile, which bounds its memory."""
+_MOST_SCORES = {"cpu": 2**17}
+"""The query-key pairs in one tile, so that its scores stay in the cache. A GPU takes 2**20."""
+_KEY_MULTIPLE = 8
+"""Keys are padded to a multiple of this, because the CPU builds a kernel for each new shape."""
 _FREE_PADDING = 2**12
 """The query-key pairs that cost about as much as one more tile does."""
 _CONTEXT, _PADDING = -1, -2
@@ -37,17 +45,18 @@ class Tile:
     query_positions: Int[Tensor, "segment query 1"]
     key_positions: Int[Tensor, "segment 1 key"]
     related: Bool[Tensor, "segment query key"]
-    _biases: dict[Rule, Tensor] = field(default_factory=dict)
+    _biases: dict[Rule, Biases] = field(default_factory=dict)
 
-    def bias(
-        self, rule: Rule, heads: int, dtype: torch.dtype
-    ) -> Float[Tensor, "segment query*head key"]:
+    def biases(self, rule: Rule, heads: int, dtype: torch.dtype) -> Biases:
         """What to add to the scores under a layer's rule: minus infinity for a hidden key."""
+
+        def bias(seen: Tensor) -> Tensor:
+            return torch.where(seen, 0.0, -torch.inf).to(dtype).repeat_interleave(heads, 1)
+
         if rule not in self._biases:
             trunk = rule(0, 0, self.query_positions, torch.arange(self.trunk).to(self.keys))
             own = rule(0, 0, self.query_positions, self.key_positions) & self.related
-            seen = torch.cat([trunk, own], -1).repeat_interleave(heads, 1)
-            self._biases[rule] = torch.where(seen, 0.0, -torch.inf).to(dtype)
+            self._biases[rule] = None if trunk.all() else bias(trunk), bias(own)
         return self._biases[rule]
 
 
@@ -62,7 +71,7 @@ def make_tiles(
     return [
         _tile(batch, skip, done, table, device)
         for skip, part in ((0, within), (trunk, beyond))
-        for batch in _batches(part)
+        for batch in _batches(part, _MOST_SCORES.get(device.type, 2**20))
     ]
 
 
@@ -80,13 +89,13 @@ def _cut(segment: Segment, trunk: int) -> Iterator[Segment]:
         yield Segment([*context, *rows[:start]], rows[start:stop], 1, depth)
 
 
-def _batches(segments: list[Segment]) -> Iterator[list[Segment]]:
+def _batches(segments: list[Segment], most: int) -> Iterator[list[Segment]]:
     batch: list[Segment] = []
     needed = widest = 0
     for segment in sorted(segments, key=lambda s: (len(s.rows), len(s.context))):
         queries, keys = len(segment.rows), len(segment.context) + len(segment.rows)
         padded = (len(batch) + 1) * queries * max(widest, keys)
-        if batch and padded > min(1.2 * (needed + queries * keys) + _FREE_PADDING, _MOST_SCORES):
+        if batch and padded > min(1.2 * (needed + queries * keys) + _FREE_PADDING, most):
             yield batch
             batch, needed, widest = [], 0, 0
         batch.append(segment)
@@ -106,7 +115,9 @@ def _tile(
 
     slots = np.arange(count.max())
     own = np.minimum(slots, count - 1)  # padding repeats the last query, so that it sees some key
-    offsets = np.arange((context + count).max()) - context
+    offsets = (
+        np.arange(math.ceil((context + count).max() / _KEY_MULTIPLE) * _KEY_MULTIPLE) - context
+    )
     key_copy = np.where(
         offsets < 0, _CONTEXT, np.where(offsets < count, offsets // length, _PADDING)
     )

@@ -16,7 +16,7 @@ from tracetune.settings import MAX_NEW_TOKENS, Scoring
 from tracetune.stored import read_stored, write_stored
 from tracetune.tuning.monitor import Drift
 
-Values = dict[str, list[float]]
+type Values = dict[str, list[float]]
 """For each set, a value for each question. The first set is in domain."""
 
 

@@ -31,15 +31,17 @@ def evaluate(
         raise InputError(f"Two of the sets {names} have one name. Drop one, or rename its file.")
     if steering and scoring == "likelihood":
         raise InputError("Steering acts on replies. Drop it, or use --scoring generate.")
-    records: list[Record] = []
+    engine, records = Engine(model), list[Record]()
     for questions in sets:
         if scoring == "likelihood":
-            chosen = ranks.spread(partial(likeliest, Engine(model)), questions.examples)
-            records += map(partial(_record, questions.name, ""), questions.examples, chosen)
+            chosen = ranks.spread(partial(likeliest, engine), questions.examples)
+            records += map(
+                partial(_record, questions.name, ""), questions.examples, chosen, strict=True
+            )
             continue
         prompter = Prompter(model, questions.shots)
         reply = partial(replies_under, steering) if steering else replies
-        answer = partial(reply, Engine(model), prompter, max_new_tokens=max_new_tokens)
+        answer = partial(reply, engine, prompter, max_new_tokens=max_new_tokens)
         texts: Sequence[str] = ranks.spread(answer, questions.examples)
         for example, text in zip(questions.examples, texts, strict=True):
             records.append(_record(questions.name, text, example, stated(example, text)))

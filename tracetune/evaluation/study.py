@@ -83,7 +83,7 @@ def _differences(
                 [np.array([run.values[measure][name] for run in side]) for name in names]
                 for side in (runs, others)
             )
-            changes = list(map(np.subtract, after, before))
+            changes = list(map(np.subtract, after, before, strict=True))
             change, low, high = change_over_seeds(changes, measure in _ACCURACIES)
             row = {"measure": measure, "domain": domain, "mean": fmean(map(np.mean, after))}
             yield names, row | {"change": change, "low": low, "high": high}

@@ -36,7 +36,11 @@ class Tracer:
         assistant: Assistant | None = None,
         sae: Dictionary | None = None,
     ) -> None:
-        self.model, self.engine, self.sae = model, Engine(model), sae
+        self.model, self.engine, self.sae = (
+            model,
+            Engine(model, dtype=model.precision.analysis),
+            sae,
+        )
         self.options, self.assistant = options or TraceOptions(), assistant
         if not (self.options.layer or 0) < model.anatomy.layers:
             raise InputError(

@@ -21,7 +21,7 @@ from tracetune.report.notebook import Pictured
 from tracetune.settings import Ablation
 from tracetune.tuning.mask import Mask
 
-Part = tuple[Site, int | None]
+type Part = tuple[Site, int | None]
 """A head, or a whole MLP."""
 
 

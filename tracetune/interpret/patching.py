@@ -24,7 +24,7 @@ from tracetune.settings import Effect, Metric
 _FROZEN: dict[Effect, Frozen] = {"total": "nothing", "path": "heads", "direct": "heads and mlps"}
 _TOP_K = 10
 
-Variants = Callable[[Case], Sequence[tuple[Edit, ...]]]
+type Variants = Callable[[Case], Sequence[tuple[Edit, ...]]]
 """The edits of each variant of a case. Every case has as many variants."""
 
 

@@ -41,12 +41,18 @@ def question_cases(
     counterfactual: bool = True,
 ) -> Cases:
     """Generate rationales, find their objects, and keep those that a counterfactual changes."""
-    engine, prompter = Engine(model), Prompter(model, questions.shots)
+    # Generated in another precision, the replies would not be those of the model under analysis.
+    engine, prompter = (
+        Engine(model, dtype=model.precision.analysis),
+        Prompter(model, questions.shots),
+    )
 
     @torch.no_grad()
     def draft(examples: Sequence[Example]) -> list[_Draft | str]:
         texts = replies(engine, prompter, examples, max_new_tokens)
-        return _with_candidates(engine, list(map(partial(_draft, prompter), examples, texts)), True)
+        return _with_candidates(
+            engine, list(map(partial(_draft, prompter), examples, texts, strict=True)), True
+        )
 
     outcomes = ranks.spread(draft, questions.examples)
     drafts = [outcome for outcome in outcomes if isinstance(outcome, _Draft)]

@@ -1,20 +1,111 @@
-"""Linear layers on a few rows, as in decoding, where reading the weights is most of the work."""
+"""Matrix products in the activations' precision, whatever the weights are stored in.
+
+This is the only file that uses PyTorch's private oneDNN operators. In float32 they are up to three
+times as fast as its default on the CPU, and they read 16-bit weights without a float32 copy.
+"""
+
+from functools import cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-_FEW_ROWS = 64
+type Weight = Float[Tensor, "output input"]
+
+_SMALLEST = 2**16
+_FEWEST_PRODUCTS = 2**22
+"""With fewer weights and fewer multiplications than these, oneDNN costs more than it saves."""
 
 
-def are_few(rows: Float[Tensor, "*row width"]) -> bool:
-    """Whether `turned` beats the stock layer, as it does by up to three times on the CPU."""
-    few = rows.shape[:-1].numel() <= _FEW_ROWS
-    return few and rows.is_cpu and rows.dtype == torch.float32 and not torch.is_grad_enabled()
+def matrix(layer: nn.Linear | Conv1D) -> Weight:
+    """GPT-2 stores its weights the other way round."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def turned(layer: nn.Linear, rows: Float[Tensor, "*row input"]) -> Float[Tensor, "*row output"]:
-    """The layer's output, as W·xᵀ in place of x·Wᵀ."""
-    product = (layer.weight @ rows.reshape(-1, layer.in_features).T).T.contiguous()
-    product = product.view(*rows.shape[:-1], layer.out_features)
-    return product if layer.bias is None else product + layer.bias
+def product_dtype(rows: Tensor) -> torch.dtype:
+    device = rows.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
+
+
+def linear(
+    rows: Float[Tensor, "*row input"], weight: Weight, bias: Tensor | None = None
+) -> Float[Tensor, "*row output"]:
+    """`F.linear` in the precision of the rows, or of autocast where that is on."""
+    if rows.dtype != (dtype := product_dtype(rows)):
+        rows = rows.to(dtype)
+    bias = None if bias is None else bias.to(rows.dtype)
+    if not torch.is_grad_enabled():
+        return _product(rows, weight, bias)
+    if rows.dtype == weight.dtype and not _suits_onednn(rows, weight):
+        return nn.functional.linear(rows, weight, bias)
+    return _Linear.apply(rows, weight, bias)
+
+
+def batched_linear(
+    rows: Float[Tensor, "batch row input"], weights: Float[Tensor, "batch output input"]
+) -> Float[Tensor, "batch row output"]:
+    if _suits_onednn(rows[0], weights[0]):
+        return torch.stack(list(map(linear, rows, weights, strict=True)))
+    return rows @ weights.mT
+
+
+def packed(weight: Weight, dtype: torch.dtype) -> Weight:
+    """A copy in the layout that `linear` reads fastest. It serves only without gradients."""
+    weight = weight.detach().to(dtype)
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+
+def can_pack(weight: Weight, dtype: torch.dtype) -> bool:
+    return weight.is_cpu and weight.numel() >= _SMALLEST and has_onednn(dtype, dtype)
+
+
+class _Linear(torch.autograd.Function):
+    """The backward pass keeps the stored weight, and not a copy in the rows' precision."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        flat = gradient.reshape(-1, gradient.shape[-1])
+        return (
+            _product(gradient, weight.T) if wanted[0] else None,
+            _product(flat.T, rows.reshape(len(flat), -1).T) if wanted[1] else None,
+            flat.sum(0) if wanted[2] else None,
+        )
+
+
+def _product(rows: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    if weight.is_mkldnn or _suits_onednn(rows, weight):
+        return _onednn(rows, weight, bias)
+    return nn.functional.linear(rows, weight.to(rows.dtype), bias)
+
+
+def _suits_onednn(rows: Tensor, weight: Weight) -> bool:
+    """PyTorch sends bfloat16 products there by itself."""
+    products = rows.numel() * len(weight)
+    large = products >= (1 if weight.numel() >= _SMALLEST else _FEWEST_PRODUCTS)
+    dense = weight.is_contiguous() or weight.T.is_contiguous()
+    float32 = rows.is_cpu and rows.dtype == torch.float32
+    return large and dense and float32 and has_onednn(rows.dtype, weight.dtype)
+
+
+def _onednn(rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
+@cache
+def has_onednn(rows: torch.dtype, weights: torch.dtype) -> bool:
+    """Its fast kernels are for x86, and which pairs of types they take depends on the processor."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
+    try:
+        _onednn(torch.ones(2, 2, dtype=rows), torch.ones(2, 2, dtype=weights), None)
+    except AttributeError, RuntimeError:
+        return False
+    return True

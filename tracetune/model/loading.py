@@ -19,11 +19,13 @@ from transformers.integrations.deepspeed import (
 )
 from transformers.utils.logging import disable_progress_bar
 
-from tracetune import ranks
 from tracetune.engine.check import check_model
 from tracetune.errors import InputError
+from tracetune.model.device import choose_device
 from tracetune.model.model import Input, Model
-from tracetune.settings import Precision
+from tracetune.model.precision import choose_precision
+from tracetune.model.upcasting import compute_in_float32, matrices_in, published_dtype
+from tracetune.settings import Dtype
 from tracetune.tuning.adapter import apply_adapter, read_record
 from tracetune.tuning.backends import make_accelerator, uses_deepspeed
 
@@ -47,43 +49,49 @@ def load_model(
     adapter: str | Path | None = None,
     *,
     device: str = "auto",
-    dtype: Precision = "auto",
+    dtype: Dtype = "auto",
     for_training: bool = False,
     inputs: Sequence[Input | None] = (),
 ) -> Model:
     """Load a model, with a PEFT adapter if given, and check that the engine reproduces it.
 
-    By default it goes to this process's GPU in bfloat16, or else to the CPU in float32. A
-    model `for_training` loads sharded if the process was launched with ZeRO-3. The `inputs`
+    By default it goes to this process's GPU, or else to the CPU, and its weights stay in the
+    precision that they were published in. Analysis is then in float32, and training and generation
+    use bfloat16 products where the device has them. Another `dtype` holds for all the work.
+
+    A model `for_training` loads sharded if the process was launched with ZeRO-3. The `inputs`
     must fit it, which is checked before its weights load as far as that can be.
     """
     if adapter is not None:
         read_record(Path(adapter))
     config, place = load_config(name), choose_device(device)
-    precision, tokenizer = choose_dtype(dtype, place), load_tokenizer(name)
+    precision, tokenizer = choose_precision(dtype, place), load_tokenizer(name)
     if given := [each for each in inputs if each is not None]:
         skeleton = Model.of(load_skeleton(name), tokenizer)
         for each in given:
             each.require_fit(skeleton)
     # transformers shards whatever it loads while an Accelerator's ZeRO-3 config is set.
     unset_hf_deepspeed_config()
-    if for_training and uses_deepspeed():
-        make_accelerator(precision).state.deepspeed_plugin.set_deepspeed_weakref()
+    if deepspeed := for_training and uses_deepspeed():
+        make_accelerator(precision.fast).state.deepspeed_plugin.set_deepspeed_weakref()
     sharded = is_deepspeed_zero3_enabled()
     # Of the stock implementations only the eager one applies an attention soft-cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     disable_progress_bar()
     try:
-        network, loaded = AutoModelForCausalLM.from_pretrained(
-            str(name),
-            config=config,
-            dtype=precision,
-            device_map=None if sharded else "auto" if device == "spread" else place,
-            attn_implementation="eager" if capped else None,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        # DeepSpeed holds a model's weights in the precision of training.
+        published = dtype == "auto" and not deepspeed
+        with matrices_in(published_dtype(name) if published else precision.fast):
+            network, loaded = AutoModelForCausalLM.from_pretrained(
+                str(name),
+                config=config,
+                dtype=precision.fast if sharded else precision.analysis,
+                device_map=None if sharded else "auto" if device == "spread" else place,
+                attn_implementation="eager" if capped else None,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
     except (OSError, SafetensorError, ValueError) as error:
         raise _cannot_load(name, error) from error
     if loaded["missing_keys"]:
@@ -91,7 +99,9 @@ def load_model(
             f"The checkpoint '{name}' lacks weights such as {min(loaded['missing_keys'])}, which "
             "would be left random. Name a complete causal language model."
         )
-    model = Model.of(network.requires_grad_(False), tokenizer)
+    model = Model.of(network.requires_grad_(False), tokenizer, precision)
+    if precision.analysis == torch.float32:
+        compute_in_float32(network)
     for each in given:
         each.require_fit(model)
     if not sharded:
@@ -110,23 +120,6 @@ def load_skeleton(name: str | Path) -> PreTrainedModel:
             return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except ValueError as error:
         raise _cannot_load(name, error) from error
-
-
-def choose_device(device: str) -> torch.device:
-    if device == "spread" and ranks.count() > 1:
-        raise InputError("--device spread is for one process. Run it without `accelerate launch`.")
-    place = ranks.state().device if device in ("auto", "spread") else device
-    try:
-        return torch.empty(0, device=place).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"There is no device '{device}' here. Use --device auto.") from error
-
-
-def choose_dtype(dtype: Precision, device: torch.device) -> torch.dtype:
-    if dtype != "auto":
-        return getattr(torch, dtype)
-    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if fast else torch.float32
 
 
 def _cannot_load(name: str | Path, error: Exception) -> InputError:

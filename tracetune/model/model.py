@@ -1,4 +1,4 @@
-"""An unmodified Hugging Face model, with a map of its parts."""
+"""A Hugging Face model, with a map of its parts."""
 
 import hashlib
 from contextlib import AbstractContextManager, nullcontext
@@ -13,8 +13,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tracetune import ranks
 from tracetune.errors import InputError
 from tracetune.model.anatomy import Anatomy, find_anatomy
-from tracetune.model.linear import are_few, turned
+from tracetune.model.kernels import Kernels, replaced
+from tracetune.model.precision import Precision
 from tracetune.model.sharding import gathered, is_sharded
+from tracetune.model.upcasting import is_linear
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,18 @@ class Model:
     anatomy: Anatomy
     identity: Identity
     """Of the model before any tuning."""
+    precision: Precision
     tuned_parameters: int = 0
 
     @classmethod
-    def of(cls, network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> "Model":
+    def of(
+        cls,
+        network: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        precision: Precision | None = None,
+    ) -> "Model":
+        """By default, all work is in the precision of the network's weights."""
+        precision = precision or Precision(network.dtype, network.dtype)
         anatomy = find_anatomy(network)
         identity = Identity(
             network.name_or_path,
@@ -63,7 +73,7 @@ class Model:
             anatomy.heads,
             "" if network.device.type == "meta" else _digest(network, anatomy),
         )
-        return cls(network.eval(), tokenizer, anatomy, identity)
+        return cls(network.eval(), tokenizer, anatomy, identity, precision)
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -95,19 +105,23 @@ class Model:
         self, residual: Float[Tensor, "*row width"], tokens: Int[Tensor, " token"] | None = None
     ) -> Float[Tensor, "*row token"]:
         """Apply the final norm, unembedding and soft-cap: for `tokens`, or the whole vocabulary."""
+        return self.unembed(residual, tokens).float()
+
+    def unembed(
+        self, residual: Float[Tensor, "*row width"], tokens: Int[Tensor, " token"] | None = None
+    ) -> Float[Tensor, "*row token"]:
+        """As `logits`, but they may be left in the precision of the product."""
         normed = self.network.get_submodule(self.anatomy.final_norm)(residual)
         head = self.network.get_output_embeddings()
-        if tokens is None:
-            turn = are_few(normed) and type(head) is nn.Linear and not is_sharded(head)
-            logits = (turned(head, normed) if turn else head(normed)).float()
-        elif type(head) is not nn.Linear:  # an adapter adds to what the weight alone would give
-            logits = head(normed)[..., tokens].float()
-        else:
+        if tokens is not None and is_linear(head):
             bias = None if head.bias is None else head.bias[tokens].float()
             weight = head.weight[tokens].float()
             logits = nn.functional.linear(normed.to(weight), weight, bias)
+        else:  # an adapter on the head adds to what its weight alone would give
+            with replaced(Kernels(normed.dtype).of(head)):
+                logits = head(normed) if tokens is None else head(normed)[..., tokens]
         cap = getattr(self.network.config.get_text_config(), "final_logit_softcapping", None)
-        return torch.tanh(logits / cap) * cap if cap else logits
+        return torch.tanh(logits.float() / cap) * cap if cap else logits
 
 
 def _digest(network: PreTrainedModel, anatomy: Anatomy) -> str:

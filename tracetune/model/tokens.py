@@ -1,15 +1,15 @@
 """From text to token ids and positions."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from itertools import compress, count
+from operator import ne
 
 from transformers import PreTrainedTokenizerBase
 
-Tokens = tuple[int, ...]
-Span = tuple[int, int]
+type Tokens = tuple[int, ...]
+type Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,11 @@ class Passage:
 
 def shared_length(*sequences: Sequence[int]) -> int:
     """How many leading items the sequences have in common."""
-    return len(os.path.commonprefix(cast(Any, sequences)))  # noqa: RUF071
+    if not sequences:
+        return 0
+    # All the others lie between these two in order, so they share what these share.
+    first, last = min(texts := list(map(tuple, sequences))), max(texts)
+    return next(compress(count(), map(ne, first, last, strict=False)), len(first))
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:

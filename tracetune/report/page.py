@@ -16,7 +16,7 @@ from tracetune.stored import read_stored, write_stored
 if TYPE_CHECKING:
     import pandas as pd
 
-Section = dict[str, Any]
+type Section = dict[str, Any]
 """A `text`, a plotly `figure`, a `trace`, or a table's `title`, `columns` and `rows`."""
 
 

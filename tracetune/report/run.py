@@ -18,7 +18,9 @@ from tracetune.progress import say
 from tracetune.report.folder import RunFolder
 from tracetune.report.page import Section, save_sections, show, table_section, write_page
 from tracetune.report.tracking import STEP, Tracker
-from tracetune.settings import RunSettings
+from tracetune.settings import ModelSettings, RunSettings
+lazy from tracetune.model.device import choose_device
+lazy from tracetune.model.precision import choose_precision
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -124,7 +126,8 @@ def open_run(command: str, settings: RunSettings) -> Iterator[Run]:
             if any("trace" in section for section in run.sections):
                 run.tracker.page(folder.draft / "report.html")
             run.tracker.summary(run.metrics)
-            folder.publish({"metrics": run.metrics})
+            run.tracker.configure(used := {"precision": _precision(settings)})
+            folder.publish({"metrics": run.metrics, **used})
 
         ranks.on_main(claim)
         run, succeeded = Run(folder), False
@@ -164,6 +167,15 @@ def locked(folder: Path) -> Iterator[None]:
         ) from error
     with lock:
         yield
+
+
+def _precision(settings: RunSettings) -> dict[str, str]:
+    """Of the matrix products, in each kind of work that the command does."""
+    if not isinstance(settings, ModelSettings) or not settings.work():
+        return {}
+    precision = choose_precision(settings.dtype, choose_device(settings.device))
+    used = {w: precision.analysis if w == "analysis" else precision.fast for w in settings.work()}
+    return {work: str(dtype).removeprefix("torch.") for work, dtype in used.items()}
 
 
 def _as_text(cell: Any) -> Any:

@@ -42,6 +42,9 @@ class Tracker:
     def summary(self, metrics: dict[str, Any]) -> None:
         self._use(lambda wandb, run: run.summary.update(metrics))
 
+    def configure(self, values: dict[str, Any]) -> None:
+        self._use(lambda wandb, run: run.config.update(values))
+
     def table(self, name: str, table: "pd.DataFrame") -> None:
         def log(wandb: Any, run: Any) -> None:
             rows = table.astype(object).where(table.notna(), None).to_numpy().tolist()

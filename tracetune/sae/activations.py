@@ -18,7 +18,7 @@ from tracetune.model.model import Model
 from tracetune.sae.corpus import read_lines, sequences
 from tracetune.sae.settings import SaeRecipe
 
-Texts = Sequence[Int[np.ndarray, " 1+token"]]
+type Texts = Sequence[Int[np.ndarray, " 1+token"]]
 
 
 @torch.no_grad()
@@ -47,7 +47,8 @@ class Batches:
         if recipe.batch_size % ranks.count():
             raise InputError(f"Make --batch_size a multiple of the {ranks.count()} processes.")
         model.require_room(recipe.context + 1)
-        self.engine, self.sources, self.sites, self.recipe = Engine(model), sources, sites, recipe
+        self.engine = Engine(model, dtype=model.precision.fast)
+        self.sources, self.sites, self.recipe = sources, sites, recipe
         self.fresh = math.ceil(recipe.tokens / recipe.batch_size)
         self.epochs = 1
         stream = self._text()

@@ -59,4 +59,4 @@ def best_features(
 
 
 def _as_stream(model: Model, directions: Tensor) -> Tensor:
-    return directions.to(model.device, model.network.dtype)
+    return directions.to(model.device, model.precision.analysis)

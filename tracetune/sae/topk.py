@@ -6,10 +6,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from tracetune.model.linear import linear
 from tracetune.sae.mesh import Group
 
-_SCORES = {"cpu": 2**24}
-"""How many pre-activations to hold at once. Other devices hold sixteen times as many."""
+_SCORES = {"cpu": 2**23 - 1}
+"""How many pre-activations to hold at once. Other devices hold 2**28."""
 _RUN = 32
 """The largest of many scores lie in the runs of this length that have the largest maxima."""
 
@@ -79,12 +80,11 @@ class TopK(nn.Module):
     def _encode(
         self, centred: Tensor, dead: Tensor | None, k_aux: int
     ) -> tuple[Codes, Codes | None]:
-        budget = _SCORES.get(centred.device.type, 16 * _SCORES["cpu"])
+        budget = _SCORES.get(centred.device.type, 2**28)
         chunks = centred.split(max(1, budget // len(self.encoder)))
-        space = centred.new_empty(len(chunks[0]), len(self.encoder))
         tops, dead_tops = [], []
         for chunk in chunks:
-            scores = torch.addmm(self.encoder_bias, chunk, self.encoder.T, out=space[: len(chunk)])
+            scores = linear(chunk, self.encoder, self.encoder_bias)
             tops.append(_largest(scores, self.k))
             if dead is not None and k_aux:
                 values, places = _largest(scores.index_select(1, dead), k_aux)
@@ -113,7 +113,7 @@ class TopK(nn.Module):
     def _accumulate(self, codes: Codes, upstream: Tensor, centred: Tensor) -> None:
         """`upstream` is the loss's gradient in what the codes decode to."""
         k, latents = codes.latents.shape[1], len(self.decoder)
-        size = max(1, _SCORES.get(upstream.device.type, 2**32) // (16 * k * upstream.shape[1]))
+        size = max(1, _SCORES.get(upstream.device.type, 2**32) // (8 * k * upstream.shape[1]))
         parts = zip(codes.latents.split(size), upstream.split(size), strict=True)
         slopes = torch.cat(
             [

@@ -11,6 +11,7 @@ from torch import nn
 
 from tracetune import ranks
 from tracetune.engine.branch import Site
+from tracetune.engine.engine import Engine
 from tracetune.engine.layout import check_site
 from tracetune.model.model import Model
 from tracetune.sae.activations import Batches
@@ -55,7 +56,7 @@ class SaeTrainer(Loop):
         return pd.DataFrame(
             {
                 "site": hook_name(site),
-                **sae_quality(self.batches.engine, site, learner, self.batches.held_out),
+                **sae_quality(Engine(self.model), site, learner, self.batches.held_out),
                 "dead_latents": learner.count_dead(),
             }
             for site, learner in zip(self.sites, self.learners, strict=True)

@@ -104,6 +104,8 @@ def _unembeddings(model: Model, tokens: list[int]) -> Float[Tensor, "token width
     table = model.network.get_output_embeddings().weight
     norm = model.network.get_submodule(model.anatomy.final_norm)
     # Each dimension's gain, from the norm's answer to a vector of signs and to its opposite.
-    signs = 1 - 2 * (torch.arange(table.shape[1], device=table.device) % 2).to(table.dtype)
+    signs = 1 - 2 * (torch.arange(table.shape[1], device=table.device) % 2).to(
+        model.precision.analysis
+    )
     gains = (norm(signs) - norm(-signs)).to(table.device) * signs / 2
     return normalize((table[tokens].float() - table.mean(0, dtype=torch.float32)) * gains)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -14,8 +14,7 @@ from tracetune.evaluation.intervals import proportion
 from tracetune.report.drawing import grids
 from tracetune.report.notebook import Pictured
 
-Item = TypeVar("Item")
-Outcome = dict[str, Any]
+type Outcome = dict[str, Any]
 """Its `gain` is what a setting is chosen for. A measure that does not apply to it is None."""
 
 
@@ -90,7 +89,7 @@ class Sweep(Pictured):
         return grids(table, "strength", "layer", measure, "direction", title)
 
 
-def run_sweep(
+def run_sweep[Item](
     settings: Sequence[Setting],
     choose_on: Sequence[Item],
     report_on: Sequence[Item],

@@ -6,9 +6,17 @@ from typing import NamedTuple
 import torch
 from safetensors import SafetensorError
 from torch import nn
+lazy from peft import (
+    PeftModel,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
 
 from tracetune.errors import InputError
 from tracetune.model.model import Identity, Model
+from tracetune.model.precision import Precision
+from tracetune.model.upcasting import compute_in_float32
 from tracetune.stored import read_stored
 
 RECORD = "tuning.json"
@@ -35,15 +43,15 @@ def read_record(folder: Path) -> Record | None:
 
 
 def apply_adapter(model: Model, folder: Path) -> None:
-    """In float32 it is merged, which is faster. In bfloat16 that would round updates away."""
-    from peft import PeftModel
-
+    """It is merged, which is faster, unless 16-bit weights would then round its updates away."""
     record = read_record(folder)
     model.require_same(record.model if record else None, f"The adapter {folder}")
+    mergeable = _can_hold_updates(model)
     try:
         if record and record.whole:
-            whole = type(model.network).from_pretrained(folder, dtype=model.network.dtype)
-            model.network.load_state_dict(whole.state_dict())
+            whole = type(model.network).from_pretrained(folder, dtype=model.precision.analysis)
+            for name, weight in model.network.named_parameters():
+                weight.data = whole.get_parameter(name).data.to(weight.device)
             model.tuned_parameters = record.parameters
             return
         tuned = PeftModel.from_pretrained(model.network, folder, torch_device=str(model.device))
@@ -55,13 +63,22 @@ def apply_adapter(model: Model, folder: Path) -> None:
         raise InputError(f"{folder} adds virtual tokens. Use an adapter that changes weights.")
     added = (p.numel() for name, p in tuned.named_parameters() if ".default" in name)
     model.tuned_parameters = record.parameters if record else sum(added)
-    if model.network.dtype == torch.float32:
+    if mergeable:
         tuned.merge_and_unload()
+    elif model.precision.analysis == torch.float32:
+        compute_in_float32(model.network)
+
+
+def _can_hold_updates(model: Model) -> bool:
+    """Weights that are exact in bfloat16 go back to their old values when a product rounds them."""
+    weight = next(model.blocks[-1].get_submodule(model.anatomy.mlp).parameters())
+    fast = model.precision.fast
+    exact = fast != torch.float32 and weight.equal(weight.to(fast).to(weight.dtype))
+    return model.network.dtype == torch.float32 and not exact
 
 
 def continue_from(tuned: nn.Module, folder: Path) -> None:
     """Load an adapter into a freshly attached one, whose selectors stay frozen."""
-    from peft import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 
     def layout(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
         return {name: weight.shape for name, weight in weights.items()}
@@ -82,11 +99,11 @@ def continue_from(tuned: nn.Module, folder: Path) -> None:
 
 
 def export_merged(model: Model, adapter: Path, folder: Path, dtype: torch.dtype) -> float:
-    """Merge into a float32 model and save that in `dtype`, for plain transformers to load.
+    """Merge into the model, in float32, and save that in `dtype`, for plain transformers to load.
 
     Returns the size of the rounding error, relative to the size of the update.
     """
-    network = model.network
+    network, model.precision = model.network.float(), Precision(torch.float32, torch.float32)
     before = {name: weight.to(dtype, copy=True) for name, weight in network.named_parameters()}
     apply_adapter(model, adapter)
     update = lost = 0.0

@@ -32,7 +32,7 @@ class Plain:
     name = "plain"
 
     def __init__(self, loss: nn.Module, recipe: Recipe, dtype: torch.dtype) -> None:
-        self.accelerator, self.recipe = make_accelerator(dtype), recipe
+        self.accelerator, self.recipe, self.dtype = make_accelerator(dtype), recipe, dtype
         self.trainable = {name: p for name, p in loss.named_parameters() if p.requires_grad}
         self.loss, self.optimizer = self._prepare(loss)
 
@@ -88,6 +88,9 @@ class DeepSpeed(Plain):
     """ZeRO keeps the float32 weights and the optimizer's state in shards, and steps by itself."""
 
     def _prepare(self, loss: nn.Module) -> tuple[Any, Any]:
+        for parameter in loss.parameters():  # it holds them all in one type
+            if parameter.dtype != self.dtype:
+                parameter.data = parameter.data.to(self.dtype)
         config = self.accelerator.state.deepspeed_plugin.deepspeed_config
         # The trainer forms the batches and scales the loss, so DeepSpeed is told of neither.
         config.update(

@@ -7,7 +7,7 @@ import torch
 
 from tracetune.model.anatomy import find_anatomy
 from tracetune.model.loading import load_skeleton
-from tracetune.settings import Precision, Recipe
+from tracetune.settings import Dtype, Recipe
 from tracetune.tuning.footprint import estimate_footprint
 from tracetune.tuning.mask import Mask
 from tracetune.tuning.methods import plan_tuning
@@ -17,7 +17,7 @@ _PREFIX, _QUESTION, _REPLY = 300, 25, 50
 
 
 def dry_run(
-    name: str | Path, mask: Mask | None, recipe: Recipe, dtype: Precision = "auto"
+    name: str | Path, mask: Mask | None, recipe: Recipe, dtype: Dtype = "auto"
 ) -> pd.DataFrame:
     """Without a mask, assume the costliest one: 32 heads that share no keys, and one MLP."""
     network = load_skeleton(name)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from math import prod
 
-import psutil
 import torch
 from transformers import PreTrainedModel
 
@@ -49,16 +48,3 @@ def estimate_footprint(
         per_token=kept * dtype.itemsize,
         per_target=6 * shape(network.get_output_embeddings().weight)[0],
     )
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
-
-
-def used_memory(device: torch.device) -> int:
-    """The peak on a GPU, and the resident size on the CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return psutil.Process().memory_info().rss

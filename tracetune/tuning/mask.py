@@ -10,7 +10,7 @@ from tracetune.model.anatomy import Anatomy
 from tracetune.model.model import Identity, Model
 from tracetune.stored import read_stored, write_stored
 
-Head = tuple[int, int]
+type Head = tuple[int, int]
 
 
 def name_heads(heads: Sequence[Head]) -> str:

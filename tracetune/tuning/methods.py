@@ -16,9 +16,10 @@ from transformers.pytorch_utils import Conv1D
 
 from tracetune.errors import InputError
 from tracetune.model.anatomy import Anatomy
+from tracetune.model.upcasting import is_linear
 from tracetune.settings import Recipe
 from tracetune.tuning.mask import Mask
-from tracetune.tuning.slices import Slice, count_parameters, features, find_slices, is_linear, shape
+from tracetune.tuning.slices import Slice, count_parameters, features, find_slices, shape
 
 
 @dataclass(frozen=True)

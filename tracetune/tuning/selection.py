@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from tracetune.interpret.scores import Scores
 from tracetune.model.model import Model
 from tracetune.tuning.mask import Head, Mask
 from tracetune.tuning.slices import count_parameters
-
-Ranking = TypeVar("Ranking", Scores, MlpRanking)
 
 _SPLITS = 50
 _DRAWS = 100
@@ -109,7 +106,7 @@ def _top_mlps(ranking: MlpRanking, count: int) -> tuple[int, ...]:
     return tuple(np.lexsort((-merit, ~passes))[:count].tolist())
 
 
-def _agreement(
+def _agreement[Ranking: (Scores, MlpRanking)](
     top: Callable[[Ranking, int], tuple[object, ...]], ranking: Ranking, count: int, seed: int
 ) -> float | None:
     """The share of its choices that one half of the cases has in common with the other half."""

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tracetune.errors import InputError
 from tracetune.model.anatomy import Anatomy
+from tracetune.model.upcasting import is_linear
 from tracetune.tuning.mask import Mask
 
 _STACKED_QKV = {"gpt2", "phi3"}
@@ -33,11 +34,6 @@ class Slice:
 def shape(parameter: nn.Parameter) -> tuple[int, ...]:
     """The whole shape, also of a parameter that ZeRO-3 has sharded."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
-
-
-def is_linear(module: nn.Module) -> bool:
-    # A subclass, such as Phi-MoE's router, returns more than a product, and LoRA cannot wrap it.
-    return type(module) in (nn.Linear, Conv1D)
 
 
 def features(module: nn.Linear | Conv1D) -> tuple[int, int]:

@@ -18,9 +18,11 @@ from tracetune.engine.check import check_model
 from tracetune.engine.engine import CPU_ROWS
 from tracetune.errors import InputError
 from tracetune.journal import close_journal
+from tracetune.model.device import free_memory, used_memory
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
 from tracetune.model.tokens import shared_length
+from tracetune.model.upcasting import compute_in_float32
 from tracetune.progress import say
 from tracetune.settings import DEFAULT_RATES, Recipe
 from tracetune.stored import write_stored
@@ -28,7 +30,7 @@ from tracetune.tuning.adapter import RECORD, continue_from, read_record
 from tracetune.tuning.anchor import Anchor
 from tracetune.tuning.backends import DeepSpeed, Plain, uses_deepspeed
 from tracetune.tuning.checkpoints import Checkpoints
-from tracetune.tuning.footprint import estimate_footprint, free_memory, used_memory
+from tracetune.tuning.footprint import estimate_footprint
 from tracetune.tuning.loop import Loop
 from tracetune.tuning.loss import SummedLoss
 from tracetune.tuning.mask import Mask, name_heads
@@ -69,8 +71,12 @@ class Trainer(Loop):
             self.recipe.lr or DEFAULT_RATES[self.recipe.method],
         )
 
-        network, self.dtype = model.network, model.network.dtype
+        network, self.dtype = model.network, model.precision.fast
         self.tuning = plan_tuning(network, model.anatomy, mask, self.recipe)
+        unread = [tokens[: start - 1] for tokens, start in data]
+        self._prefix = unread[0][: shared_length(*unread)]
+        # ZeRO expects each backward pass to retrace its own forward pass.
+        self._keeps_prefix = not uses_deepspeed() and not model.anatomy.headless
         self.micro_batch_size = self.recipe.micro_batch_size or self._what_fits()
         sharded = is_sharded(network)
         self.notes += self._describe(sharded)
@@ -81,13 +87,15 @@ class Trainer(Loop):
         if start_from is not None:
             self._start_from(Path(start_from))
 
-        autocast = self.dtype == torch.bfloat16 and not uses_deepspeed()
-        loss = SummedLoss(model, self.recipe.gradient_checkpointing, autocast)
-        self.backend = (DeepSpeed if uses_deepspeed() else Plain)(loss, self.recipe, self.dtype)
+        self._loss = SummedLoss(model, self.recipe.gradient_checkpointing)
+        backend = DeepSpeed if uses_deepspeed() else Plain
+        self.backend = backend(self._loss, self.recipe, self.dtype)
+        if model.precision.analysis == torch.float32:
+            compute_in_float32(network)
         self.checkpoints = Checkpoints(Path(checkpoints), self.backend) if checkpoints else None
         if sharded:  # it could not run until DeepSpeed had wrapped it
             check_model(model)
-        self.anchor = Anchor(model, self.recipe.seed) if self.recipe.drift_penalty else None
+        self.anchor = Anchor(model, self.recipe) if self.recipe.drift_penalty else None
 
     def save(self, folder: str | Path) -> None:
         """Write a stock PEFT adapter, or after `sft` a whole model. All processes call this."""
@@ -136,7 +144,7 @@ class Trainer(Loop):
         cost = estimate_footprint(
             model.network, model.anatomy, self.tuning, self.dtype, checkpointing
         )
-        prefix = shared_length(*(lesson.tokens[: lesson.start] for lesson in self.lessons))
+        prefix = len(self._prefix)
         each = max(cost.activations(len(t) - prefix, len(t) - start) for t, start in self.lessons)
         sharing = 1 if model.device.type == "cuda" else ranks.count()
         optimizer = cost.optimizer // (ranks.count() if uses_deepspeed() else 1)
@@ -171,18 +179,19 @@ class Trainer(Loop):
         targets = sum(len(tokens) - start for tokens, start in batch)
         passes = math.ceil(len(batch) / processes / self.micro_batch_size)
         self.backend.set_rate(rate)
-        loss, weight = 0.0, self.recipe.drift_penalty
-        penalty = partial(self.anchor.divergence, step=self.step) if self.anchor else None
+        prefix = self._prefix if passes > 1 and self._keeps_prefix else ()
+        penalty = partial(self.anchor.penalty, step=self.step) if self.anchor else None
+        loss, self._loss.prefix = 0.0, None
         for index in range(passes):
             share = batch[index * processes + ranks.index() :: passes * processes]
             last = index == passes - 1
             with self.backend.micro_batch(last):
                 # A process with no share must still take part in the pass, so it adds nothing.
-                summed, drift = self.backend.loss(share or batch[:1], penalty if last else None)
-                part = summed * bool(share) / targets
-                loss += self._finite(sum(ranks.gather([part.item()])), "loss")
                 # The processes' gradients are averaged, and all of them have the same penalty.
-                self.backend.accelerator.backward(part * processes + weight * drift)
+                weight = bool(share) * processes / targets
+                part, total = self.backend.loss(share or batch[:1], weight, prefix, last, penalty)
+                loss += self._finite(sum(ranks.gather([part.item()])) / processes, "loss")
+                self.backend.accelerator.backward(total)
         norm = self._finite(self.backend.step(), "gradient")
         seconds = time.perf_counter() - began
         return {

@@ -1,0 +1,31 @@
+"""Choosing a device, and reading its memory in bytes."""
+
+import psutil
+import torch
+
+from tracetune import ranks
+from tracetune.errors import InputError
+
+
+def choose_device(device: str) -> torch.device:
+    if device == "spread" and ranks.count() > 1:
+        raise InputError("--device spread is for one process. Run it without `accelerate launch`.")
+    place = ranks.state().device if device in ("auto", "spread") else device
+    try:
+        return torch.empty(0, device=place).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"There is no device '{device}' here. Use --device auto.") from error
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def used_memory(device: torch.device) -> int:
+    """The peak on a GPU, and the resident size on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return psutil.Process().memory_info().rss
