@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Yours if you have it, and otherwise a copy in .uv.
 UV := $(or $(shell command -v uv),.uv/bin/uv)
+# uv compiles no bytecode, and without any each command takes ten seconds longer to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test
 
@@ -19,6 +21,7 @@ test: install
 .venv/.installed: .python-version pyproject.toml constraints.txt | $(UV)
 	$(BIN)/python -V 2>/dev/null | grep -qF "Python $$(cat .python-version)." || $(UV) venv -q --clear
 	$(UV) pip install -q --python $(BIN)/python -c constraints.txt -e '.[dev]'
+	$(BIN)/python -W ignore -c 'from tracetune import *; import wandb'
 	touch $@
 
 .uv/bin/uv:

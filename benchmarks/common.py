@@ -167,13 +167,15 @@ def race(contenders, options, spawning=None):
     """
     ours, *others = contenders
     names = [ours, *(name for name in others if options.only is None or name in options.only)]
-    timings, pools = {name: Timing() for name in names}, {}
+    timings, pools, setups = {name: Timing() for name in names}, {}, []
     with ExitStack() as stack:
         for name in names:
             pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             pools[name] = stack.enter_context(pool)
             with (spawning or {}).get(name, ExitStack()):
-                pool.submit(_set_up, contenders[name], options).result()
+                setups.append(pool.submit(_set_up, contenders[name], options))
+        for setup in setups:
+            setup.result()
         for _ in range(1 + options.rounds):
             for name, timing in timings.items():
                 (result, seconds), timing.memory = pools[name].submit(_with_peak, _work).result()

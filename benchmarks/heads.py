@@ -129,7 +129,7 @@ class NNsight:
                 block.skip(streams)
             self.outputs[layer].input = with_heads_of(self.outputs[layer].input, source, self.heads)
             final = self.net.output.last_hidden_state[:, -1].save()
-        return final
+        return final  # noqa: RET504 (the body of a trace cannot return)
 
 
 def peer(kind, options):
@@ -142,9 +142,8 @@ def peer(kind, options):
 
     def effects(case):
         def read(tokens, cache):
-            return tool.read(
-                torch.tensor([tokens[cache.get_seq_length() :]]).to(model.device), cache
-            )
+            own = torch.tensor([tokens[cache.get_seq_length() :]], device=model.device)
+            return tool.read(own, cache)
 
         sources, *_ = read(case.counterfactual, deepcopy(prefix))
         _, streams, clean = read(case.object.tokens, cache := deepcopy(prefix))
@@ -152,10 +151,10 @@ def peer(kind, options):
         rows = unembedding[[case.object.target, *(t for t in top if t != case.object.target)]]
         cache.crop(-1)
         cache.batch_repeat_interleave(heads)
-        finals = [clean]
+        finals, length = [clean], len(case.object.tokens)
         for layer, (stream, source) in enumerate(zip(streams, sources, strict=True)):
             finals.append(tool.patch(layer, stream.repeat(heads, 1, 1), source, cache))
-            for grown in cache.layers[layer:]:
+            for grown in [own for own in cache.layers if own.get_seq_length() == length]:
                 grown.crop(-1)
         shares = (torch.cat(finals) @ rows.T).softmax(-1)[:, 0]
         return (shares[0] - shares[1:]).view(-1, heads).cpu().numpy()

@@ -27,6 +27,7 @@ class LlamaServer:
         flags = ["--model", path, "--host", "127.0.0.1", "--port", port, "--parallel", slots]
         flags += ["--ctx-size", slots * context, "--threads", torch.get_num_threads()]
         flags += ["--slot-save-path", self.folder.name, "--cache-ram", 0, "--log-disable"]
+        flags += ["--flash-attn", "on"]
         process = subprocess.Popen(["llama-server", *map(str, flags)], stderr=subprocess.DEVNULL)
         Finalize(None, process.terminate, exitpriority=1)
         self.client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600)

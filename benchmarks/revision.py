@@ -1,4 +1,4 @@
-"""This checkout against another commit of it, each with its own defaults unless --dtype is given."""
+"""This checkout against another commit of it. Without --dtype, each has its own default."""
 
 import subprocess
 import sys

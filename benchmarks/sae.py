@@ -85,9 +85,8 @@ def middle(model):
 @torch.no_grad()
 def explained(model, reconstruct, texts):
     (rows,) = read_sites(tt.Engine(model), texts, [middle(model)])
-    return 1 - float(
-        (reconstruct(rows.float()) - rows).square().mean() / rows.float().var(0).mean()
-    )
+    rows = rows.float()
+    return 1 - float((reconstruct(rows) - rows).square().mean() / rows.var(0).mean())
 
 
 def tracetune_from_text(options):

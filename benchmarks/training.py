@@ -67,10 +67,12 @@ def peer(method, options, compiled=False):
     keep = method(model, mask)
     optimizer = torch.optim.AdamW(keep, RATE, weight_decay=0, fused=True)
     ids = torch.tensor([lesson.tokens for lesson in lessons], device=model.device)
+    reply = torch.arange(ids.shape[1] - 1, device=model.device)[-REPLY:]
 
     def mean_loss(rows):
         with torch.autocast(model.device.type, torch.bfloat16, autocast):
-            logits = network(rows[:, :-1], logits_to_keep=REPLY, use_cache=False).logits
+            # A slice of the positions is not contiguous, which makes the unembedding far slower.
+            logits = network(rows[:, :-1], logits_to_keep=reply, use_cache=False).logits
         return torch.nn.functional.cross_entropy(
             logits.float().flatten(0, 1), rows[:, -REPLY:].flatten()
         )

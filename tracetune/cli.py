@@ -1,6 +1,5 @@
 """The `tracetune` command, which dispatches to the scripts in analyze/, train/ and steer/."""
 
-import atexit
 import gc
 import re
 import sys
@@ -17,8 +16,8 @@ from tracetune.report.page import load_sections, show
 
 _STATUS = {InputError: 2, FloatingPointError: 1, Preempted: 143}
 
-# Otherwise Python ends with a search of the libraries' objects for cycles, for most of a second.
-atexit.register(gc.freeze)
+# At the usual threshold, importing the libraries spends a second in searches for cycles.
+gc.set_threshold(100_000)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

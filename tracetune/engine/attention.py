@@ -127,9 +127,8 @@ class TreeAttention:
                 shared = shared if trunk_bias is None else shared + trunk_bias
                 weights = torch.cat([shared, scores], -1).softmax(-1).to(q.dtype)
                 on_trunk, on_own = weights.split([tile.trunk, k.shape[2]], -1)
-                mixed = on_own @ v + batched_linear(on_trunk.flatten(1, 2), trunk_v.mT).view(
-                    q.shape
-                )
+                from_trunk = batched_linear(on_trunk.flatten(1, 2), trunk_v.mT)
+                mixed = from_trunk.view(q.shape) + on_own @ v
             else:
                 mixed = scores.softmax(-1).to(q.dtype) @ v
         return mixed.reshape(groups, live * count, -1, width).transpose(0, 1).flatten(1, 2)

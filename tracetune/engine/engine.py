@@ -24,7 +24,7 @@ type Readings = tuple[Float[Tensor, "position width"], ...]
 
 _LOGIT_ROWS = 128
 _CPU_MEMORY = 2**30
-CPU_ROWS = 2048
+_CPU_ROWS = 2048
 """Larger passes outgrow the processor's cache, and are no faster."""
 
 
@@ -184,4 +184,4 @@ def _spare_memory(device: torch.device) -> int:
 def _rows_within(model: Model, memory: int) -> int:
     # At its peak a block holds some 32 residual streams' worth, most of it inside the MLP.
     rows = max(1, memory // (32 * 4 * model.anatomy.width))
-    return min(rows, CPU_ROWS) if model.device.type == "cpu" else rows
+    return min(rows, _CPU_ROWS) if model.device.type == "cpu" else rows

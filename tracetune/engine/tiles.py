@@ -115,9 +115,8 @@ def _tile(
 
     slots = np.arange(count.max())
     own = np.minimum(slots, count - 1)  # padding repeats the last query, so that it sees some key
-    offsets = (
-        np.arange(math.ceil((context + count).max() / _KEY_MULTIPLE) * _KEY_MULTIPLE) - context
-    )
+    widest = math.ceil((context + count).max() / _KEY_MULTIPLE) * _KEY_MULTIPLE
+    offsets = np.arange(widest) - context
     key_copy = np.where(
         offsets < 0, _CONTEXT, np.where(offsets < count, offsets // length, _PADDING)
     )

@@ -59,11 +59,9 @@ class Kernels:
             return partial(nn.functional.gelu, approximate="tanh")
         if _is_plain_lora(module):
             return partial(_lora, module)
-        if is_sharded(module):
-            return None
         if not is_linear(module):
-            return fused_rms_norm(module)
-        if (copy := self._copy(matrix(module))) is None:
+            return None if is_sharded(module) else fused_rms_norm(module)
+        if is_sharded(module) or (copy := self._copy(matrix(module))) is None:
             return partial(_linear, module)
         return partial(linear, weight=copy, bias=module.bias)
 
@@ -82,18 +80,19 @@ class Kernels:
         return copy
 
 
-def _linear(layer: nn.Linear, rows: Tensor) -> Tensor:
-    return linear(rows, matrix(layer), layer.bias)
+def _linear(layer: nn.Linear, rows: Tensor, update: Tensor | None = None) -> Tensor:
+    return linear(rows, matrix(layer), layer.bias, update)
 
 
 def _is_plain_lora(module: Any) -> bool:
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return False
     special = module.lora_variant or module.merged or module.disable_adapters or module.training
-    return not special and module.active_adapters == list(module.lora_A) == ["default"]
+    plain = is_linear(module.base_layer) and "forward" not in vars(module.base_layer)
+    return plain and not special and module.active_adapters == list(module.lora_A) == ["default"]
 
 
 def _lora(layer: Any, rows: Tensor) -> Tensor:
-    """PEFT's own converts the rows to the adapter's type, and scales in a pass of its own."""
-    update = layer.lora_B["default"](layer.lora_A["default"](rows))
-    return torch.add(layer.base_layer(rows), update, alpha=layer.scaling["default"])
+    """PEFT's own adds the update to a rounded product, and converts the rows to float32."""
+    update, scale = layer.lora_B["default"](layer.lora_A["default"](rows)), layer.scaling["default"]
+    return layer.base_layer(rows, update=update if scale == 1 else update * scale)

@@ -30,17 +30,24 @@ def product_dtype(rows: Tensor) -> torch.dtype:
 
 
 def linear(
-    rows: Float[Tensor, "*row input"], weight: Weight, bias: Tensor | None = None
+    rows: Float[Tensor, "*row input"],
+    weight: Weight,
+    bias: Float[Tensor, " output"] | None = None,
+    update: Float[Tensor, "*row output"] | None = None,
 ) -> Float[Tensor, "*row output"]:
-    """`F.linear` in the precision of the rows, or of autocast where that is on."""
+    """`F.linear` in the precision of the rows, or of autocast where that is on.
+
+    An adapter's `update` joins the sum before it is rounded. Added to a bfloat16 result, one of
+    less than 0.2% would be lost.
+    """
     if rows.dtype != (dtype := product_dtype(rows)):
         rows = rows.to(dtype)
-    bias = None if bias is None else bias.to(rows.dtype)
+    bias = None if bias is None else bias.to(dtype)
     if not torch.is_grad_enabled():
-        return _product(rows, weight, bias)
-    if rows.dtype == weight.dtype and not _suits_onednn(rows, weight):
+        return _product(rows, weight, bias, update)
+    if update is None and dtype == weight.dtype and not _suits_onednn(rows, weight):
         return nn.functional.linear(rows, weight, bias)
-    return _Linear.apply(rows, weight, bias)
+    return _Linear.apply(rows, weight, bias, update)
 
 
 def batched_linear(
@@ -65,9 +72,9 @@ class _Linear(torch.autograd.Function):
     """The backward pass keeps the stored weight, and not a copy in the rows' precision."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Weight, *terms: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return _product(rows, weight, bias)
+        return _product(rows, weight, *terms)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,13 +84,24 @@ class _Linear(torch.autograd.Function):
             _product(gradient, weight.T) if wanted[0] else None,
             _product(flat.T, rows.reshape(len(flat), -1).T) if wanted[1] else None,
             flat.sum(0) if wanted[2] else None,
+            gradient if wanted[3] else None,
         )
 
 
-def _product(rows: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+def _product(
+    rows: Tensor, weight: Weight, bias: Tensor | None = None, update: Tensor | None = None
+) -> Tensor:
+    if update is not None and rows.dtype == torch.float32:
+        return _product(rows, weight, bias).add_(update)
     if weight.is_mkldnn or _suits_onednn(rows, weight):
-        return _onednn(rows, weight, bias)
-    return nn.functional.linear(rows, weight.to(rows.dtype), bias)
+        return _onednn(rows, weight, bias, update)
+    weight = weight.to(rows.dtype)
+    if update is None:
+        return nn.functional.linear(rows, weight, bias)
+    if bias is not None and can_pack(weight, rows.dtype):
+        return _onednn(rows, weight, bias, update)
+    terms = (update if bias is None else update + bias).flatten(0, -2)
+    return torch.addmm(terms, rows.flatten(0, -2), weight.T).view(update.shape)
 
 
 def _suits_onednn(rows: Tensor, weight: Weight) -> bool:
@@ -95,8 +113,11 @@ def _suits_onednn(rows: Tensor, weight: Weight) -> bool:
     return large and dense and float32 and has_onednn(rows.dtype, weight.dtype)
 
 
-def _onednn(rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+def _onednn(rows: Tensor, weight: Weight, bias: Tensor | None, update: Tensor | None) -> Tensor:
+    operator = torch.ops.mkldnn._linear_pointwise
+    if update is None:
+        return operator.default(rows, weight, bias, "none", [], "")
+    return operator.binary(rows, update, weight, bias, "add")
 
 
 @cache
@@ -105,7 +126,7 @@ def has_onednn(rows: torch.dtype, weights: torch.dtype) -> bool:
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return False
     try:
-        _onednn(torch.ones(2, 2, dtype=rows), torch.ones(2, 2, dtype=weights), None)
+        _onednn(torch.ones(2, 2, dtype=rows), torch.ones(2, 2, dtype=weights), None, None)
     except AttributeError, RuntimeError:
         return False
     return True

@@ -1,5 +1,6 @@
 """A Top-K SAE's losses and gradients, with one dense product and no batch × latents matrix."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from tracetune.model.linear import linear
 from tracetune.sae.mesh import Group
 
-_SCORES = {"cpu": 2**23 - 1}
+_SCORES = {"cpu": 7 * 2**20}
 """How many pre-activations to hold at once. Other devices hold 2**28."""
 _RUN = 32
 """The largest of many scores lie in the runs of this length that have the largest maxima."""
@@ -59,10 +60,10 @@ class TopK(nn.Module):
             terms.append((aux, self._decode(aux) + error, aux_weight * min(count / wanted, 1)))
 
         losses = rows.new_zeros(2)
-        self.zero_grad()
-        for number, (codes, residual, weight) in enumerate(terms):
+        for number, (_, residual, weight) in enumerate(terms):
             losses[number] = weight * residual.square().sum() / len(rows)
-            self._accumulate(codes, residual * (2 * weight / len(rows)), centred)
+        upstreams = [residual * (2 * weight / len(rows)) for _, residual, weight in terms]
+        self._set_gradients([codes for codes, *_ in terms], upstreams, centred)
         through_encoder = self.shards.sum(cast(Tensor, self.encoder_bias.grad) @ self.encoder)
         self.bias.grad = 2 * error.mean(0) - through_encoder
         fired = torch.zeros_like(dead).index_fill_(0, main.latents[main.on], True)
@@ -82,12 +83,12 @@ class TopK(nn.Module):
     ) -> tuple[Codes, Codes | None]:
         budget = _SCORES.get(centred.device.type, 2**28)
         chunks = centred.split(max(1, budget // len(self.encoder)))
-        tops, dead_tops = [], []
-        for chunk in chunks:
-            scores = linear(chunk, self.encoder, self.encoder_bias)
-            tops.append(_largest(scores, self.k))
-            if dead is not None and k_aux:
-                values, places = _largest(scores.index_select(1, dead), k_aux)
+        tops = [_largest(linear(c, self.encoder, self.encoder_bias), self.k) for c in chunks]
+        dead_tops = []
+        if dead is not None and k_aux:
+            own = self.encoder[dead], self.encoder_bias[dead]
+            for chunk in centred.split(max(1, budget // max(1, len(dead)))):
+                values, places = _largest(linear(chunk, *own), k_aux)
                 dead_tops.append((values, dead[places]))
         main = self._overall(tops, self.k)
         main = Codes(main.latents, main.values.relu(), main.values > 0)
@@ -110,30 +111,47 @@ class TopK(nn.Module):
         )
         return self.shards.sum(own)
 
-    def _accumulate(self, codes: Codes, upstream: Tensor, centred: Tensor) -> None:
-        """`upstream` is the loss's gradient in what the codes decode to."""
-        k, latents = codes.latents.shape[1], len(self.decoder)
-        size = max(1, _SCORES.get(upstream.device.type, 2**32) // (8 * k * upstream.shape[1]))
-        parts = zip(codes.latents.split(size), upstream.split(size), strict=True)
-        slopes = torch.cat(
-            [
-                torch.bmm(up[:, None], nn.functional.embedding(at, self.decoder).mT)
-                for at, up in parts
-            ]
-        )[:, 0].mul_(codes.on)
+    def _slopes(self, codes: Codes, upstream: Tensor) -> Float[Tensor, "row k"]:
+        """The loss's gradient in the codes' values."""
+        with torch.enable_grad():
+            values = codes.values.detach().requires_grad_()
+            decoded = nn.functional.embedding_bag(
+                codes.latents, self.decoder, mode="sum", per_sample_weights=values
+            )
+        return torch.autograd.grad(decoded, values, upstream)[0].mul_(codes.on)
+
+    def _set_gradients(self, terms: list[Codes], upstreams: list[Tensor], centred: Tensor) -> None:
+        """`upstreams` has the loss's gradient in what each term's codes decode to."""
+
+        def joined(parts: Iterable[Tensor]) -> Tensor:
+            return torch.cat([part.flatten() for part in parts])
 
         # Sorted by latent, each latent's gradient is one weighted sum of rows.
-        used, order = codes.latents.flatten().sort(stable=True)
-        offsets = torch.searchsorted(used, torch.arange(latents, device=used.device))
-        for weight, table, scales in (
-            (self.decoder, upstream, codes.values),
-            (self.encoder, centred, slopes),
-            (self.encoder_bias, centred.new_ones(len(centred), 1), slopes),
+        used, order = joined(codes.latents for codes in terms).int().sort(stable=True)
+        numbers = torch.arange(len(terms) * len(centred)).to(used.device).view(len(terms), -1, 1)
+        rows = joined(n.expand_as(c.latents) for n, c in zip(numbers, terms, strict=True))[order]
+        values = joined(codes.values for codes in terms)[order]
+        slopes = joined(map(self._slopes, terms, upstreams, strict=True))[order]
+        starts = torch.searchsorted(used, torch.arange(len(self.decoder) + 1).to(used))
+        # The CPU is slow to allocate a whole gradient afresh, so it takes some latents at a time.
+        size = max(1, _SCORES.get(used.device.type, 2**34) // (4 * centred.shape[1]))
+        for weight, table, index, scales in (
+            (self.decoder, torch.cat(upstreams), rows, values),
+            (self.encoder, centred, rows % len(centred), slopes),
+            (self.encoder_bias, centred.new_ones(1, 1), torch.zeros_like(rows), slopes),
         ):
-            gradient = nn.functional.embedding_bag(
-                order // k, table, offsets, mode="sum", per_sample_weights=scales.flatten()[order]
-            ).view_as(weight)
-            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+            weight.grad = torch.empty_like(weight) if weight.grad is None else weight.grad
+            for first in range(0, len(weight), size):
+                offsets, part = starts[first : first + size + 1], weight.grad[first : first + size]
+                own = slice(*offsets[[0, -1]].tolist())
+                sums = nn.functional.embedding_bag(
+                    index[own],
+                    table,
+                    offsets[:-1] - own.start,
+                    mode="sum",
+                    per_sample_weights=scales[own],
+                )
+                part.copy_(sums.view_as(part))
 
 
 def _largest(scores: Float[Tensor, "row score"], k: int) -> tuple[Tensor, Tensor]:

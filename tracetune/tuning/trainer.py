@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from transformers.utils.logging import disable_progress_bar
@@ -15,7 +16,6 @@ from tracetune import ranks
 from tracetune.data.example import Questions
 from tracetune.data.prompts import Lesson, Prompter
 from tracetune.engine.check import check_model
-from tracetune.engine.engine import CPU_ROWS
 from tracetune.errors import InputError
 from tracetune.journal import close_journal
 from tracetune.model.device import free_memory, used_memory
@@ -35,6 +35,9 @@ from tracetune.tuning.loop import Loop
 from tracetune.tuning.loss import SummedLoss
 from tracetune.tuning.mask import Mask, name_heads
 from tracetune.tuning.methods import attach, plan_tuning
+
+_CPU_ACTIVATIONS = 2**30
+"""About so many bytes in each pass."""
 
 
 class Trainer(Loop):
@@ -151,8 +154,9 @@ class Trainer(Loop):
         room = (free_memory(model.device) // sharing - optimizer) // 2 - cost.activations(prefix, 0)
         fits = room // each
         if model.device.type == "cpu":  # a larger pass is slower, once it has repaid the prefix
-            longest = max(len(tokens) for tokens, _ in self.lessons) - prefix
-            fits = min(fits, max(CPU_ROWS, 8 * prefix) // longest)
+            rows = min(max(_CPU_ACTIVATIONS // cost.per_token, 256), 1024)
+            rows = rows if self._keeps_prefix else max(rows, 8 * prefix)
+            fits = min(fits, round(rows / fmean(len(t) - prefix for t, _ in self.lessons)))
         return min(ranks.gather([max(1, fits)]))
 
     def _batch(self, step: int) -> list[Lesson]:
