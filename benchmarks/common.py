@@ -15,8 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tracetune as tt
 from tracetune.data.prompts import Prompter
-from tracetune.model.loading import choose_device, load_config
+from tracetune.model.loading import load_config
 from tracetune.model.tokens import shared_length
+
+# These are not in every commit that revision.py runs.
+lazy from tracetune.model.device import choose_device
 lazy from tracetune.model.precision import choose_precision
 lazy from tracetune.model.upcasting import compute_in_float32
 

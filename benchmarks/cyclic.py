@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from common import alone, arguments, load, timed
+from common import alone, arguments, load, load_peer, timed
 
 import tracetune as tt
 from tracetune.cyclic.das import Search, Streams, learn_bases
 from tracetune.cyclic.interchange import draw_pairs, expected, patched_answers
 
 
-def make_job(options):
+def make_job(options, model=None):
     """Offsets of one digit, so that the prompts are equally long and the peer need not pad."""
     task = replace(tt.load_task("months"), offsets=9)
-    problems = tt.pose(load(options), task, tt.CycleOptions(style=options.style))
+    problems = tt.pose(model or load(options), task, tt.CycleOptions(style=options.style))
     usable = [p for p in problems.all if len(p.tokens) == len(problems.all[1].tokens)]
     return problems, draw_pairs(usable, options.pairs)
 
@@ -26,8 +26,7 @@ def make_job(options):
 def peer_job(options):
     from transformer_lens.model_bridge import TransformerBridge
 
-    problems, pairs = make_job(options)
-    model = problems.engine.model
+    problems, pairs = make_job(options, model := load_peer(options, "analysis"))
     bridge = TransformerBridge.boot_transformers(
         options.model, hf_model=model.network, device=model.device, dtype=model.network.dtype
     ).eval()

@@ -1,4 +1,4 @@
-"""This checkout against another commit of it. Without --dtype, each has its own default."""
+"""This checkout, by default and in float32, against another commit of it with its defaults."""
 
 import subprocess
 import sys
@@ -15,14 +15,17 @@ import training
 from common import arguments, race
 
 JOBS = {
-    "training": (training.tracetune, {"batch": 32, "prefix": 300, "lowest_layer": 0}),
-    "unshared": (training.tracetune, {"batch": 32, "prefix": 0, "lowest_layer": 0}),
+    "training": (training.tracetune, {"batch": 16, "prefix": 300, "lowest_layer": 0}),
     "evaluation": (
         evaluation.tracetune,
         {"data": "countries", "questions": 32, "prefix": 300, "tokens": 128},
     ),
-    "ranking": (partial(heads.tracetune, effect="path"), {"pairs": 8, "prefix": 280}),
+    "ranking": (partial(heads.tracetune, effect="path"), {"pairs": 4, "prefix": 280}),
 }
+
+
+def in_float32(job, options):
+    return job(Namespace(**vars(options) | {"dtype": "float32"}))
 
 
 @contextmanager
@@ -40,16 +43,18 @@ if __name__ == "__main__":
         install = ["uv", "pip", "install", "--quiet", "--no-deps", "--target", site, source]
         subprocess.run([sys.executable, "-m", *install], check=True)
         for name in options.jobs.split():
-            print(f"{name}, {options.model}, {options.dtype}")
+            print(f"{name}, {options.model}")
             job, sizes = JOBS[name]
             timings = race(
-                {"checkout": job, options.commit: job},
+                {"default": job, "float32": partial(in_float32, job), options.commit: job},
                 Namespace(**vars(options), **sizes),
                 {options.commit: importing_from(site)},
             )
-            ours, theirs = (timing.results for timing in timings.values())
-            if name == "evaluation":
-                print(f"{sum(map(str.__eq__, ours[0], theirs[0], strict=True))} replies agree")
-            else:
-                differences = (abs(a - b) for a, b in zip(ours, theirs, strict=True))
-                print(f"They differ by at most {max(map(np.max, differences)):.0e}")
+            theirs = timings.pop(options.commit).results
+            for own, timing in timings.items():
+                if name == "evaluation":
+                    same = sum(map(str.__eq__, timing.results[0], theirs[0], strict=True))
+                    print(f"{own} gives the same reply to {same} questions")
+                else:
+                    difference = np.abs(np.subtract(timing.results, theirs)).max()
+                    print(f"{own} differs by at most {difference:.0e}")

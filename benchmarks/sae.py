@@ -11,7 +11,7 @@ import torch
 from common import alone, arguments, load, load_peer, race, timed
 
 import tracetune as tt
-from tracetune.model.loading import choose_device
+from tracetune.model.device import choose_device
 from tracetune.sae.activations import read_sites
 from tracetune.sae.corpus import read_lines, sequences
 from tracetune.sae.learner import Learner

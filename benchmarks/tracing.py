@@ -1,8 +1,10 @@
 """A trace's hops against plain forward passes, and lens curves against TransformerLens."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
-from common import alone, arguments, load, timed, with_block_of
+from common import alone, arguments, load, load_peer, prefix_cache, timed, with_block_of
 
 import tracetune as tt
 from tracetune.data.answers import worked_reply
@@ -48,11 +50,13 @@ def tracetune(options, positions):
 
 @torch.no_grad()
 def transformer_lens(options, positions):
-    """It caches only the three sites, and projects only the positions. A sample is scaled up."""
+    """After a cached prefix, it keeps and projects only what is read. A sample is scaled up."""
     from transformer_lens.model_bridge import TransformerBridge
 
-    model = load(options)
+    model = load_peer(options, "analysis")
     cases = gold_cases(model, make_questions(model, options))
+    prefix = prefix_cache(model, [p.tokens for c in cases for n in positions if (p := c.at(n))])
+    shared = prefix.get_seq_length()
     bridge = TransformerBridge.boot_transformers(
         options.model, hf_model=model.network, device=model.device, dtype=model.network.dtype
     )
@@ -66,11 +70,15 @@ def transformer_lens(options, positions):
     def lens(case):
         found = {name: case.at(name) for name in positions if case.at(name)}
         text = max((prediction.tokens for prediction in found.values()), key=len)
-        _, cache = bridge.run_with_cache(torch.tensor([text]), names_filter=names, return_type=None)
-        at = [len(prediction.tokens) - 1 for prediction in found.values()]
-        probabilities = model.logits(torch.stack([cache[name][0, at] for name in names])).softmax(
-            -1
+        _, cache = bridge.run_with_cache(
+            torch.tensor([text[shared:]]),
+            names_filter=names,
+            past_key_values=deepcopy(prefix),
+            logits_to_keep=1,
         )
+        at = [len(prediction.tokens) - 1 - shared for prediction in found.values()]
+        rows = torch.stack([cache[name][0, at] for name in names])
+        probabilities = bridge.unembed(bridge.ln_final(rows)).softmax(-1)
         return probabilities[:, list(found).index("object"), case.object.target].view(3, -1).cpu()
 
     values, seconds = timed(lambda: np.stack([lens(case) for case in cases[: options.sample]]))

@@ -73,16 +73,22 @@ def peer(method, options, compiled=False):
         with torch.autocast(model.device.type, torch.bfloat16, autocast):
             # A slice of the positions is not contiguous, which makes the unembedding far slower.
             logits = network(rows[:, :-1], logits_to_keep=reply, use_cache=False).logits
-        return torch.nn.functional.cross_entropy(
-            logits.float().flatten(0, 1), rows[:, -REPLY:].flatten()
-        )
+        return cross_entropy(logits, rows[:, -REPLY:])
 
-    measure = torch.compile(mean_loss, dynamic=False) if compiled else mean_loss
+    def cross_entropy(logits, targets):
+        return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
+
+    if compiled:  # whole blocks differ in which weights learn, and each would compile anew
+        cross_entropy = torch.compile(cross_entropy, dynamic=False)
+        for block in model.blocks:
+            for name, part in block.named_children():
+                if name != model.anatomy.attention:
+                    part.compile(dynamic=False)
 
     def step():
         total = 0.0
         for rows in ids.split(options.micro):
-            (loss := measure(rows) * len(rows) / len(ids)).backward()
+            (loss := mean_loss(rows) * len(rows) / len(ids)).backward()
             total += loss.item()
         for weight, kept in keep.items():
             if kept is not None:
@@ -96,7 +102,7 @@ def peer(method, options, compiled=False):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, batch=32, micro=4, prefix=300, lowest_layer=0, attention="sdpa")
+    options = arguments(__doc__, batch=32, micro=8, prefix=300, lowest_layer=0, attention="sdpa")
     contenders = {
         "tracetune": tracetune,
         "masking": partial(peer, gradient_masking),

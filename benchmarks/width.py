@@ -12,6 +12,7 @@ from common import alone, arguments, load, timed
 import tracetune as tt
 from tracetune.data.prompts import Lesson
 from tracetune.interpret.cases import Case
+from tracetune.model.linear import linear
 from tracetune.model.tokens import Prediction
 
 OWN, REPLY = 15, 16
@@ -70,12 +71,13 @@ def measure(options, work, length, shared, count):
     prompts = (length - OWN) * (weights + keys * length / 2) * (1 if shared else count)
     own = count * (passes * OWN + further) * (weights + keys * length)
     unembedding = count * logits * model.network.get_output_embeddings().weight.numel()
-    return seconds, 2 * (passes * prompts + own + unembedding) / speed(model)
+    dtype = model.precision.fast if work in (answers, training) else model.precision.analysis
+    return seconds, 2 * (passes * prompts + own + unembedding) / speed(model.device, dtype)
 
 
-def speed(model):
-    square = torch.randn(2048, 2048, device=model.device, dtype=model.network.dtype)
-    return 2 * 2048**3 / min(timed(lambda: square @ square)[1] for _ in range(3))
+def speed(device, dtype):
+    square = torch.randn(2048, 2048, device=device, dtype=dtype)
+    return 2 * 2048**3 / min(timed(lambda: linear(square, square))[1] for _ in range(3))
 
 
 if __name__ == "__main__":

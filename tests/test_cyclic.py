@@ -294,5 +294,7 @@ def test_neurons_sum_to_the_mlp_and_scaling_them_equals_scaling_their_weights(fa
     )
 
     ours = neurons.output(inputs, 1 - 2 * (torch.arange(count) == 5))
-    neurons._weight.view(-1, *neurons._weight.shape[-2:])[0, 5] *= -1
+    weight = model.blocks[1].get_parameter(f"{model.anatomy.mlp}.{neurons._name}")
+    weight = weight if family == "gpt2" else weight.mT
+    weight.view(-1, *weight.shape[-2:])[0, 5] *= -1
     assert_close(ours, oracles.forward(model, text)[1][sites[1]])

@@ -36,6 +36,7 @@ def job(tmp_path_factory):
         **{"shots": 1, "max_new_tokens": 3, "monitor_every": 10, "monitor_limit": 3},
         **{"epochs": 7, "batch_size": 5, "lr": 1e-3, "weight_decay": 0.1, "schedule": "cosine"},
         "checkpoint_every": 2,
+        "dtype": "float32",
     }
     (folder / "job.yaml").write_text(json.dumps(settings))
     for out, penalty in ALONE.items():
@@ -151,6 +152,25 @@ def test_zero3_in_bfloat16_saves_float32_updates(job, method, tmp_path):
     assert tt.load_model(tmp_path / "merged").identity.family == "gemma2"
 
 
+@pytest.mark.parametrize(
+    ("config", "family"), [("zero2", "phimoe"), ("zero3", "gemma2"), ("ddp", "gpt2")]
+)
+def test_by_default_two_processes_train_a_published_model_as_one_does(
+    job, config, family, tmp_path
+):
+    model = tiny.save(tmp_path / "model", family, stored=torch.bfloat16)
+    flags = ["--config", job / "job.yaml", "--model", model, "--dtype", "auto", "--epochs", 1]
+    flags += ["--micro_batch_size", 2]
+    assert tracetune("train", "ssft", *flags, "--out", tmp_path / "one") == 0
+    finish(launch(config, SCRIPT, *flags, "--out", tmp_path / "two"))
+    losses, lens = (
+        [dict(history(tmp_path / out, name)) for out in ("one", "two")]
+        for name in ("train/loss", "lens/mlp_preference")
+    )
+    assert losses[0] == pytest.approx(losses[1], 0.03)
+    assert lens[0][0] == pytest.approx(lens[1][0], 1e-3)  # the monitor reads in float32
+
+
 def test_a_chain_on_two_processes_splits_its_examples_and_loses_none(job, tmp_path):
     (tmp_path / "pairs.tsv").write_text(
         "prompt\tcounterfactual\nIs it\tSo\nA river\tThe\nMay\tJune\n"
@@ -165,6 +185,7 @@ def test_a_chain_on_two_processes_splits_its_examples_and_loses_none(job, tmp_pa
         "--shots",
         1,
     ]
+    flags += ["--dtype", "float32"]
     flags += ["--max_new_tokens", 4, "--heads.data", tmp_path / "pairs.tsv", "--mask.heads", 3]
     assert tracetune("run", *flags, "--out", tmp_path / "one") == 0
     finish(launch("zero3", "-m", "tracetune", "run", *flags, "--out", tmp_path / "two"))

@@ -32,7 +32,7 @@ def test_rankings_still_give_their_mask(here):
 
 def test_an_adapter_still_gives_its_predictions(here):
     model, questions = (
-        tt.load_model("model", "adapter"),
+        tt.load_model("model", "adapter", dtype="float32"),
         tt.load_questions("animals", limit=2, shots=0),
     )
     assert tt.evaluate(model, questions, max_new_tokens=6) == tt.Evaluation.load("evaluate")

@@ -249,3 +249,18 @@ def test_drift_is_the_kl_divergence_from_the_base_model(tmp_path):
     assert drift.measure() == pytest.approx(
         float(torch.distributions.kl_divergence(base, tuned).mean()), 1e-3
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_step_computes_the_prefix_once_and_its_gradient_is_exact(family, checkpointing):
+    model, plain, rows = tiny.model(family), tiny.model(family), []
+    model.network.get_input_embeddings().register_forward_hook(
+        lambda _, args, out: rows.append(out.shape[1])
+    )
+    recipe = {"micro_batch_size": 1, "gradient_checkpointing": checkpointing}
+    _, losses = train(model, None, method="sft", lr=1e-3, **recipe)
+    everything = {name: 1 for name, _ in plain.network.named_parameters()}
+    expected = oracles.train_with_gradient_masks(plain, LESSONS, everything, 3, 1e-3)
+    assert losses == pytest.approx(expected, abs=1e-4)
+    assert sum(rows) == 3 * (11 + sum(len(tokens) - 11 for tokens, _ in LESSONS))

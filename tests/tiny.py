@@ -119,8 +119,8 @@ def model(family="llama", seed=0, chat=False, **changes):
     return Model.of(network(family, seed, **changes), tokenizer(chat=chat))
 
 
-def save(folder, family="llama", seed=0, chat=False, **changes):
-    network(family, seed, **changes).save_pretrained(folder)
+def save(folder, family="llama", seed=0, chat=False, stored=torch.float32, **changes):
+    network(family, seed, **changes).to(stored).save_pretrained(folder)
     tokenizer(chat=chat).save_pretrained(folder)
     return str(folder)
 

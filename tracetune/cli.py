@@ -42,10 +42,8 @@ def _exit_status() -> Iterator[None]:
         say(f"tracetune: {error}")
         sys.exit(_STATUS[type(error)])
     except Exception as error:
-        # torch and safetensors report a failed write in errors of their own.
-        if not re.search(
-            "No space left|quota exceeded|file write failed|unexpected pos", str(error)
-        ):
+        # safetensors reports a failed write in an error of its own.
+        if not re.search("No space left|quota exceeded", str(error)):
             raise
         say(f"tracetune: the disk is full ({error}). Free some space, and run the same command.")
         sys.exit(1)

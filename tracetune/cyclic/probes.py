@@ -29,8 +29,9 @@ class Probes:
 
 
 def waves(values: Tensor, periods: Sequence[int]) -> Float[Tensor, "value period 2"]:
-    """Cosines and sines. The sine at period 2 is exactly zero."""
-    angles = 2 * torch.pi * values.double()[:, None] / torch.tensor(periods, device=values.device)
+    """Cosines and sines, exactly equal a period apart. The sine at period 2 is exactly zero."""
+    lengths = torch.tensor(periods, device=values.device)
+    angles = 2 * torch.pi * (values.double()[:, None] % lengths) / lengths
     table = torch.stack([angles.cos(), angles.sin()], -1)
     return table.where(table.abs() > 1e-9, 0)
 

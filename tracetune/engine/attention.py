@@ -7,7 +7,7 @@ family's own mask function, so sliding windows hold without the engine knowing o
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -25,6 +25,9 @@ IMPLEMENTATION = "tracetune"
 _FUSED_FROM = 16
 """With this many queries a segment, the fused kernel repays copying the trunk for each."""
 _MOST_KEPT_KEYS = 1024
+"""With more keys, the scores that a backward pass needs would take too much memory."""
+
+type Queries = Float[Tensor, "kv_head segment query*head width"]
 
 
 @dataclass(frozen=True)
@@ -104,34 +107,52 @@ class TreeAttention:
         q = q.view(live, count, groups, -1, width).permute(2, 0, 1, 3, 4).flatten(2, 3)
         own = tile.keys[:live].flatten().to(device)
         k, v = (x.view(groups, live, -1, width) for x in _select(keys, values, own))
-        trunk_k, trunk_v = (x[:, : tile.trunk] for x in trunk)
-        trunk_bias, bias = (
-            None if each is None else each[None, :live].to(device)
-            for each in tile.biases(self.rule, q.shape[2] // count, q.dtype)
+        trunk_bias, bias = tile.biases(self.rule, q.shape[2] // count, q.dtype)
+        trunk_bias = None if trunk_bias is None else trunk_bias[None, :live].to(device)
+        parts = (
+            _Keys(trunk[0][:, : tile.trunk], trunk[1][:, : tile.trunk], trunk_bias),
+            _Keys(k, v, bias[None, :live].to(device)),
         )
         # The fused kernel has no soft-cap. On the CPU it is slower, but it keeps no scores.
         keeps_many = q.requires_grad and tile.trunk + k.shape[2] > _MOST_KEPT_KEYS
         if count >= _FUSED_FROM and cap is None and (keeps_many or not q.is_cpu):
-            if tile.trunk:
-                k = torch.cat([trunk_k[:, None].expand(-1, live, -1, -1), k], 2)
-                v = torch.cat([trunk_v[:, None].expand(-1, live, -1, -1), v], 2)
-                bias = nn.functional.pad(bias, (tile.trunk, 0))
-                bias[..., : tile.trunk] = 0 if trunk_bias is None else trunk_bias
-            mixed = nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+            mixed = _fused(q, *parts, scale)
         else:
-            q = q.contiguous() * scale
-            scores = _capped(q @ k.mT, cap).add_(bias)
-            if tile.trunk:
-                shared = _capped(batched_linear(q.flatten(1, 2), trunk_k), cap)
-                shared = shared.view(*q.shape[:3], -1)
-                shared = shared if trunk_bias is None else shared + trunk_bias
-                weights = torch.cat([shared, scores], -1).softmax(-1).to(q.dtype)
-                on_trunk, on_own = weights.split([tile.trunk, k.shape[2]], -1)
-                from_trunk = batched_linear(on_trunk.flatten(1, 2), trunk_v.mT)
-                mixed = from_trunk.view(q.shape) + on_own @ v
-            else:
-                mixed = scores.softmax(-1).to(q.dtype) @ v
+            mixed = _explicit(q.contiguous() * scale, *parts, cap)
         return mixed.reshape(groups, live * count, -1, width).transpose(0, 1).flatten(1, 2)
+
+
+class _Keys(NamedTuple):
+    """The trunk's, or each segment's own, with their values and what to add to their scores."""
+
+    keys: Tensor
+    values: Tensor
+    bias: Tensor | None
+
+    def biased(self, scores: Tensor) -> Tensor:
+        return scores if self.bias is None else scores + self.bias
+
+
+def _fused(q: Queries, trunk: _Keys, own: _Keys, scale: float) -> Queries:
+    k, v, bias = own
+    if length := trunk.keys.shape[1]:
+        k = torch.cat([trunk.keys[:, None].expand(-1, q.shape[1], -1, -1), k], 2)
+        v = torch.cat([trunk.values[:, None].expand(-1, q.shape[1], -1, -1), v], 2)
+        sizes = (trunk, length), (own, own.keys.shape[2])
+        bias = torch.cat([part.biased(q.new_zeros(1, *q.shape[1:3], n)) for part, n in sizes], -1)
+    return nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+
+
+def _explicit(q: Queries, trunk: _Keys, own: _Keys, cap: float | None) -> Queries:
+    """All the segments meet the trunk in one product, so it is never copied."""
+    scores = own.biased(_capped(q @ own.keys.mT, cap))
+    if not (length := trunk.keys.shape[1]):
+        return scores.softmax(-1).to(q.dtype) @ own.values
+    shared = batched_linear(q.flatten(1, 2), trunk.keys).view(*q.shape[:3], length)
+    weights = torch.cat([trunk.biased(_capped(shared, cap)), scores], -1).softmax(-1).to(q.dtype)
+    on_trunk, on_own = weights.split([length, scores.shape[-1]], -1)
+    from_trunk = batched_linear(on_trunk.flatten(1, 2), trunk.values.mT)
+    return from_trunk.view(q.shape) + on_own @ own.values
 
 
 def _select(keys: Tensor, values: Tensor, rows: Int[Tensor, " row"]) -> KeysValues:

@@ -24,8 +24,8 @@ type Readings = tuple[Float[Tensor, "position width"], ...]
 
 _LOGIT_ROWS = 128
 _CPU_MEMORY = 2**30
-_CPU_ROWS = 2048
-"""Larger passes outgrow the processor's cache, and are no faster."""
+_CPU_ROWS, _CPU_STREAM = 2048, 2**21
+"""Passes with more rows, or more numbers in the stream, outgrow the cache and are no faster."""
 
 
 class Engine:
@@ -183,5 +183,6 @@ def _spare_memory(device: torch.device) -> int:
 
 def _rows_within(model: Model, memory: int) -> int:
     # At its peak a block holds some 32 residual streams' worth, most of it inside the MLP.
-    rows = max(1, memory // (32 * 4 * model.anatomy.width))
-    return min(rows, _CPU_ROWS) if model.device.type == "cpu" else rows
+    width = model.anatomy.width
+    rows = max(1, memory // (32 * 4 * width))
+    return min(rows, _CPU_ROWS, _CPU_STREAM // width) if model.device.type == "cpu" else rows

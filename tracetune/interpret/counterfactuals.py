@@ -14,6 +14,8 @@ from tracetune.interpret.objects import phrase
 from tracetune.model.tokens import Tokens
 
 _ATTEMPTS = 6
+_CLOSE = 1.0
+"""Swaps are tried with fast products, and again exactly where the lead is smaller than this."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def counterfactuals(
     """For each story, the first swap with a donor that changes the model's top token."""
     found: list[Tokens | None] = [None] * len(stories)
     swaps = [_swaps(story, donors, seed) for story in stories]
+    fast = engine.model.precision.fast
+    rough = engine if fast == engine.dtype else Engine(engine.model, dtype=fast)
     for _ in range(_ATTEMPTS):
         tried = {
             index: prompter.encode(*swap) + story.tail
@@ -47,10 +51,23 @@ def counterfactuals(
         tried = {
             i: tokens for i, tokens in tried.items() if len(tokens) <= engine.model.anatomy.context
         }
-        for index, logits in zip(tried, engine.next_logits(tried.values()), strict=True):
-            if int(logits.argmax()) != stories[index].target:
-                found[index] = tried[index]
+        leads = _leads(rough, tried, stories)
+        if rough is not engine:
+            close = {index: tried[index] for index, lead in leads.items() if abs(lead) < _CLOSE}
+            leads |= _leads(engine, close, stories)
+        for index in [index for index, lead in leads.items() if lead < 0]:
+            found[index] = tried[index]
     return found
+
+
+def _leads(engine: Engine, texts: dict[int, Tokens], stories: Sequence[Story]) -> dict[int, float]:
+    """By how much each story's target leads every other token's logit, after its text."""
+    leads = {}
+    for index, logits in zip(texts, engine.next_logits(texts.values()), strict=True):
+        (first, second), (top, _) = (part.tolist() for part in logits.topk(2))
+        target = stories[index].target
+        leads[index] = float(logits[target]) - (second if top == target else first)
+    return leads
 
 
 def _swaps(story: Story, donors: Sequence[Example], seed: int) -> Iterator[tuple[Example, str]]:

@@ -27,11 +27,11 @@ def replaced(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, forward in own.items():
-            if forward is None:
+        for module, before in own.items():
+            if before is None:
                 del vars(module)["forward"]
             else:
-                vars(module)["forward"] = forward
+                vars(module)["forward"] = before
 
 
 class Kernels:
@@ -54,7 +54,7 @@ class Kernels:
             self._found[part] = {module: own for module in free if (own := self._kernel(module))}
         return self._found[part]
 
-    def _kernel(self, module: nn.Module) -> Forward | None:
+    def _kernel(self, module: Any) -> Forward | None:
         if type(module) is NewGELUActivation:
             return partial(nn.functional.gelu, approximate="tanh")
         if _is_plain_lora(module):

@@ -26,7 +26,8 @@ def matrix(layer: nn.Linear | Conv1D) -> Weight:
 
 def product_dtype(rows: Tensor) -> torch.dtype:
     device = rows.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
+    autocast = not rows.is_meta and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast else rows.dtype
 
 
 def linear(
@@ -79,11 +80,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        flat = gradient.reshape(-1, gradient.shape[-1])
         return (
             _product(gradient, weight.T) if wanted[0] else None,
-            _product(flat.T, rows.reshape(len(flat), -1).T) if wanted[1] else None,
-            flat.sum(0) if wanted[2] else None,
+            _product(_flat(gradient).T, _flat(rows).T) if wanted[1] else None,
+            _flat(gradient).sum(0) if wanted[2] else None,
             gradient if wanted[3] else None,
         )
 
@@ -100,8 +100,12 @@ def _product(
         return nn.functional.linear(rows, weight, bias)
     if bias is not None and can_pack(weight, rows.dtype):
         return _onednn(rows, weight, bias, update)
-    terms = (update if bias is None else update + bias).flatten(0, -2)
-    return torch.addmm(terms, rows.flatten(0, -2), weight.T).view(update.shape)
+    terms = _flat(update if bias is None else update + bias)
+    return torch.addmm(terms, _flat(rows), weight.T).view(update.shape)
+
+
+def _flat(rows: Tensor) -> Tensor:
+    return rows.reshape(-1, rows.shape[-1])
 
 
 def _suits_onednn(rows: Tensor, weight: Weight) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -46,7 +46,7 @@ def matrices_in(dtype: torch.dtype) -> Iterator[None]:
         large = weight.is_meta and weight.ndim > 1 and owner
         return nn.Parameter(weight.to(dtype)) if large and weight.dtype != dtype else None
 
-    with register_module_parameter_registration_hook(narrowed):
+    with register_module_parameter_registration_hook(cast(Any, narrowed)):
         yield
 
 
@@ -55,7 +55,7 @@ def compute_in_float32(network: nn.Module) -> None:
     for module in network.modules():
         if (kind := _kind(module)) is None or isinstance(module, _Float32):
             continue
-        module.__class__ = _subclass(kind, type(module))
+        module.__class__ = _subclass(kind, cast(Any, type(module)))
         if "_old_forward" in vars(module):  # what Accelerate calls on a module that it dispatches
             vars(module)["_old_forward"] = type(module).forward.__get__(module)
 

@@ -64,7 +64,14 @@ class Tracker:
         )
 
     def artifact(self, path: Path, kind: str) -> None:
-        self._use(lambda wandb, run: run.log_artifact(path, name=path.stem, type=kind))
+        def log(wandb: Any, run: Any) -> None:
+            artifact, root = wandb.Artifact(path.stem, kind), path if path.is_dir() else path.parent
+            # Given a folder, W&B prints its progress even in a silent run.
+            for file in filter(Path.is_file, [path, *path.rglob("*")]):
+                artifact.add_file(str(file), file.relative_to(root).as_posix())
+            run.log_artifact(artifact)
+
+        self._use(log)
 
     def finish(self, succeeded: bool) -> None:
         if self._run is not None:

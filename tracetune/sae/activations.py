@@ -77,7 +77,8 @@ class Batches:
             self._buffers, self._index = self._fill(index, depth, own), index
         turn, column = divmod(within, depth)
         order = _order(recipe.batch_size, depth, recipe.seed, index, turn)
-        return [rows[np.arange(lanes), order[own, column]].float() for rows in self._buffers]
+        tokens = torch.from_numpy(order[own, column])
+        return [rows[torch.arange(lanes), tokens].float() for rows in self._buffers]
 
     def _fill(self, index: int, depth: int, own: slice) -> list[Tensor]:
         context, batch = self.recipe.context, self.recipe.batch_size

@@ -1,7 +1,9 @@
 """Checkpoints that appear whole or not at all, and the signal that asks for one."""
 
+import errno
 import os
 import pickle
+import re
 import shutil
 import signal
 import threading
@@ -14,6 +16,8 @@ from tracetune import ranks
 from tracetune.errors import InputError
 from tracetune.stored import read_stored, write_stored
 
+_FAILED_WRITE = "iostream error|file write failed|unexpected pos"
+"""What `torch.save` says of a full disk."""
 _KEPT = 2
 """The newest may turn out to give a non-finite loss, so the one before it stays too."""
 
@@ -50,7 +54,12 @@ class Checkpoints:
                 self.discard(old)
 
         ranks.on_main(clear)
-        self.state.save(draft)
+        try:
+            self.state.save(draft)
+        except RuntimeError as error:
+            if not re.search(_FAILED_WRITE, str(error)):
+                raise
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft)) from error
         ranks.on_main(publish)
 
     def discard(self, step: int) -> None:
