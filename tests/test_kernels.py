@@ -53,7 +53,7 @@ def test_a_product_equals_the_stock_one_in_float64(rows, shape, dtype, stored, s
     assert actual.dtype == dtype and error(actual.detach(), expected.detach()) < tolerance
 
     upstream = randn(*expected.shape, seed=3).to(dtype)
-    actual.backward(upstream)
+    actual.mul_(1).backward(upstream)  # OLMo clips its queries in place
     expected.backward(upstream.double())
     for own, other, use in zip(ours, exact, used, strict=True):
         assert not use or error(own.grad, other.grad) < max(tolerance, torch.finfo(own.dtype).eps)

@@ -75,7 +75,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Weight, *terms: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return _product(rows, weight, *terms)
+        # Not as a view, which autograd would forbid the model to change in place.
+        return _product(rows, weight, *terms).data
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

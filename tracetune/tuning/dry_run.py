@@ -35,8 +35,11 @@ def dry_run(
         f"frozen weights in {precision} (ZeRO-3 splits these)": cost.weights,
         "tuned weights, gradients and optimizer (ZeRO-2 and 3 split these)": cost.optimizer,
         f"activations of {questions} questions after {_PREFIX} shared tokens": activations,
-        "total on one process": cost.weights + cost.optimizer + activations,
     }
+    if dtype == "auto" and network.dtype != precision and cost.weights:
+        published = sum(weight.nbytes for weight in network.parameters())
+        sizes[f"the weights as published, in {network.dtype} (not under DeepSpeed)"] = published
+    sizes["total on one process"] = sum(sizes.values())
     rows = [("tuned parameters", f"{tuning.parameters:,}")]
     rows += [(what, f"{size / 1e9:.1f} GB") for what, size in sizes.items()]
     return pd.DataFrame(rows, columns=["estimate", "size"])
