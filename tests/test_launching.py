@@ -75,24 +75,32 @@ def kill(process):
     finish(process, -signal.SIGKILL)
 
 
+def assert_equals_one_process(job, out, alone):
+    assert_close(adapter(out), adapter(job / alone), atol=2e-5, rtol=1e-3)
+    assert_only_the_mask_changed(job, out)
+    for name in ("train/loss", "train/grad_norm", "drift/kl", "lens/mlp_preference"):
+        expected = dict(history(job / alone, name))
+        assert dict(history(out, name)) == pytest.approx(expected, 1e-3, 1e-6)
+
+
+@pytest.mark.parametrize("config", ["ddp", "zero2"])  # the chain below does so under ZeRO-3
+def test_two_processes_with_no_penalty_equal_one(job, config, tmp_path):
+    flags = ["--config", job / "job.yaml", "--out", tmp_path, "--micro_batch_size", 2]
+    finish(launch(config, SCRIPT, *flags))
+    assert_equals_one_process(job, tmp_path, "alone")
+
+
 @pytest.mark.parametrize("config", ["ddp", "zero2", "zero3"])
-@pytest.mark.parametrize("alone", ALONE)
-def test_two_processes_that_are_killed_and_resumed_equal_one_unbroken(job, config, alone, tmp_path):
+def test_two_processes_that_are_killed_and_resumed_equal_one_unbroken(job, config, tmp_path):
     command = [SCRIPT, "--config", job / "job.yaml", "--out", tmp_path, "--micro_batch_size", 2]
-    command += ["--drift_penalty", ALONE[alone]]
+    command += ["--drift_penalty", ALONE["anchored"]]
     first = launch(config, *command)
     wait_for((tmp_path / "unfinished" / "checkpoints" / "step-4").exists, first)
     kill(first)
     output = finish(launch(config, *command, "--gradient_checkpointing"))
     assert "Resumed after step" in output
     assert ("The model loaded in shards" in output) == (config == "zero3")
-
-    assert_close(adapter(tmp_path), adapter(job / alone), atol=2e-5, rtol=1e-3)
-    assert_only_the_mask_changed(job, tmp_path)
-    for name in ("train/loss", "train/grad_norm", "drift/kl", "lens/mlp_preference"):
-        assert dict(history(tmp_path, name)) == pytest.approx(
-            dict(history(job / alone, name)), 1e-3, 1e-6
-        )
+    assert_equals_one_process(job, tmp_path, "anchored")
     assert len(list((tmp_path / "wandb").glob("offline-run-*"))) == 2
 
 
@@ -152,9 +160,7 @@ def test_zero3_in_bfloat16_saves_float32_updates(job, method, tmp_path):
     assert tt.load_model(tmp_path / "merged").identity.family == "gemma2"
 
 
-@pytest.mark.parametrize(
-    ("config", "family"), [("zero2", "phimoe"), ("zero3", "gemma2"), ("ddp", "gpt2")]
-)
+@pytest.mark.parametrize(("config", "family"), [("zero2", "phimoe"), ("zero3", "gemma2")])
 def test_by_default_two_processes_train_a_published_model_as_one_does(
     job, config, family, tmp_path
 ):

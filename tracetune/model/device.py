@@ -1,10 +1,18 @@
-"""Choosing a device, and reading its memory in bytes."""
+"""Choosing a device, and its memory, in bytes."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
 
 from tracetune import ranks
 from tracetune.errors import InputError
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+"""Options of glibc's `mallopt`."""
 
 
 def choose_device(device: str) -> torch.device:
@@ -29,3 +37,20 @@ def used_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return psutil.Process().memory_info().rss
+
+
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Otherwise glibc returns each step's activations to the system, and the next step waits."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    libc.mallopt(_MMAP_THRESHOLD, 2**28)
+    try:
+        yield
+    finally:  # to the values that it reaches by itself on large arrays
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.malloc_trim(0)

@@ -18,7 +18,7 @@ from tracetune.data.prompts import Lesson, Prompter
 from tracetune.engine.check import check_model
 from tracetune.errors import InputError
 from tracetune.journal import close_journal
-from tracetune.model.device import free_memory, used_memory
+from tracetune.model.device import free_memory, keeping_freed_memory, used_memory
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
 from tracetune.model.tokens import shared_length
@@ -99,6 +99,10 @@ class Trainer(Loop):
         if sharded:  # it could not run until DeepSpeed had wrapped it
             check_model(model)
         self.anchor = Anchor(model, self.recipe) if self.recipe.drift_penalty else None
+
+    def steps(self) -> Iterator[dict[str, float]]:
+        with keeping_freed_memory(self.model.device):
+            yield from super().steps()
 
     def save(self, folder: str | Path) -> None:
         """Write a stock PEFT adapter, or after `sft` a whole model. All processes call this."""
