@@ -42,10 +42,9 @@ def used_memory(device: torch.device) -> int:
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """Otherwise glibc returns each step's activations to the system, and the next step waits."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or (libc := _glibc()) is None:
         yield
         return
-    libc = ctypes.CDLL(None)
     libc.mallopt(_TRIM_THRESHOLD, -1)
     libc.mallopt(_MMAP_THRESHOLD, 2**28)
     try:
@@ -53,4 +52,14 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     finally:  # to the values that it reaches by itself on large arrays
         libc.mallopt(_TRIM_THRESHOLD, 2**26)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """glibc holds on to the gaps in its heap, which after an analysis can be gigabytes."""
+    if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -21,7 +21,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from tracetune.engine.check import check_model
 from tracetune.errors import InputError
-from tracetune.model.device import choose_device
+from tracetune.model.device import choose_device, release_freed_memory
 from tracetune.model.model import Input, Model
 from tracetune.model.precision import choose_precision
 from tracetune.model.upcasting import compute_in_float32, matrices_in, published_dtype
@@ -78,6 +78,7 @@ def load_model(
     # Of the stock implementations only the eager one applies an attention soft-cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     disable_progress_bar()
+    release_freed_memory()
     try:
         # DeepSpeed holds a model's weights in the precision of training.
         published = dtype == "auto" and not deepspeed

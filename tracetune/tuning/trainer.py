@@ -36,8 +36,8 @@ from tracetune.tuning.loss import SummedLoss
 from tracetune.tuning.mask import Mask, name_heads
 from tracetune.tuning.methods import attach, plan_tuning
 
-_CPU_ACTIVATIONS = 2**30
-"""About so many bytes in each pass."""
+_CPU_ACTIVATIONS = 5 * 2**28
+"""About so many bytes for a pass and its prefix."""
 
 
 class Trainer(Loop):
@@ -158,7 +158,7 @@ class Trainer(Loop):
         room = (free_memory(model.device) // sharing - optimizer) // 2 - cost.activations(prefix, 0)
         fits = room // each
         if model.device.type == "cpu":  # a larger pass is slower, once it has repaid the prefix
-            rows = min(max(_CPU_ACTIVATIONS // cost.per_token, 256), 1024)
+            rows = min(max(_CPU_ACTIVATIONS // cost.per_token - prefix, 256), 1024)
             rows = rows if self._keeps_prefix else max(rows, 8 * prefix)
             fits = min(fits, round(rows / fmean(len(t) - prefix for t, _ in self.lessons)))
         return min(ranks.gather([max(1, fits)]))
