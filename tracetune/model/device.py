@@ -39,6 +39,11 @@ def used_memory(device: torch.device) -> int:
     return psutil.Process().memory_info().rss
 
 
+def is_crowded() -> bool:
+    """Whether this process holds over a third of the machine's memory."""
+    return used_memory(torch.device("cpu")) > psutil.virtual_memory().total / 3
+
+
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """Otherwise glibc returns each step's activations to the system, and the next step waits."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator
 
 from tracetune import ranks
 from tracetune.errors import Preempted
@@ -37,7 +37,7 @@ class Loop(ABC):
         self.step = self.checkpoints.resume() if self.checkpoints else 0
         return self.step
 
-    def steps(self) -> Iterator[dict[str, float]]:
+    def steps(self) -> Generator[dict[str, float]]:
         """Train, yielding each step's metrics. SIGTERM or Ctrl-C saves, and raises Preempted."""
         with deferred_stop() as asked:
             remaining = range(self.step, self.total_steps)

@@ -3,7 +3,8 @@
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,13 @@ from tracetune.data.prompts import Lesson, Prompter
 from tracetune.engine.check import check_model
 from tracetune.errors import InputError
 from tracetune.journal import close_journal
-from tracetune.model.device import free_memory, keeping_freed_memory, used_memory
+from tracetune.model.device import (
+    free_memory,
+    is_crowded,
+    keeping_freed_memory,
+    release_freed_memory,
+    used_memory,
+)
 from tracetune.model.model import Model
 from tracetune.model.sharding import is_sharded
 from tracetune.model.tokens import shared_length
@@ -100,9 +107,12 @@ class Trainer(Loop):
             check_model(model)
         self.anchor = Anchor(model, self.recipe) if self.recipe.drift_penalty else None
 
-    def steps(self) -> Iterator[dict[str, float]]:
-        with keeping_freed_memory(self.model.device):
-            yield from super().steps()
+    def steps(self) -> Generator[dict[str, float]]:
+        with keeping_freed_memory(self.model.device), closing(super().steps()) as steps:
+            for metrics in steps:
+                if is_crowded():  # the gaps in the heap grow from step to step
+                    release_freed_memory()
+                yield metrics
 
     def save(self, folder: str | Path) -> None:
         """Write a stock PEFT adapter, or after `sft` a whole model. All processes call this."""
